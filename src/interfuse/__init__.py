@@ -1,0 +1,18 @@
+"""Fused inference kernels for everything between a transformer's matmuls."""
+
+from interfuse.dispatch import use_backend
+from interfuse.ops.activation import activation
+from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
+from interfuse.ops.rope import rms_rope, rope
+from interfuse.ops.rope_table import RopeTable
+
+__all__ = [
+    "RopeTable",
+    "activation",
+    "adaln",
+    "gated_residual",
+    "residual_adaln",
+    "rms_rope",
+    "rope",
+    "use_backend",
+]

@@ -1,0 +1,43 @@
+"""Shape and stride arithmetic that the back ends share."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+Ints = tuple[int, ...]
+
+
+def broadcast_strides(tensor: Tensor, rank: int) -> Ints:
+    """The strides of `tensor` broadcast to `rank` axes: 0 wherever it has one element."""
+    own = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (0,) * (rank - tensor.dim()) + tuple(own)
+
+
+def merge_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, list[Ints]]:
+    """Join neighbouring axes that every operand walks evenly.
+
+    At least two axes are returned, so that one compiled kernel serves any batch size and length.
+    """
+    merged: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(sizes):
+        if size == 1:
+            continue
+        steps = [operand[axis] for operand in strides]
+        if merged and merged[-1][1] == [step * size for step in steps]:
+            size *= merged.pop()[0]
+        merged.append((size, steps))
+    merged = [(1, [0] * len(strides))] * (2 - len(merged)) + merged
+    return tuple(size for size, _ in merged), list(zip(*(steps for _, steps in merged), strict=True))
+
+
+def table_view(table: Tensor, trailing: int = 1) -> Tensor:
+    """A rotary table with its [batch, token, head] axes spelled out, ahead of its `trailing` ones."""
+    if table.dim() == trailing + 1:
+        table = table.unsqueeze(1)
+    return table if table.dim() == trailing + 3 else table.unsqueeze(0)
+
+
+def sorted_segments(segments: Sequence[int]) -> list[tuple[int, int, int]]:
+    """The non-empty (start, stop, row) triples of a flat list, in token order."""
+    triples = zip(segments[0::3], segments[1::3], segments[2::3], strict=True)
+    return sorted((int(start), int(stop), int(row)) for start, stop, row in triples if start != stop)

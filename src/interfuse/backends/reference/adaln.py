@@ -1,0 +1,62 @@
+"""Residual, norm and modulation."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interfuse.backends.reference import planner
+from interfuse.backends.reference.rows import gather_rows, safe_index, segment_index
+
+
+def adaln(
+    x: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor | None,
+    segments: tuple[int, ...] | None,
+    saturate: bool,
+    modulates: bool,
+    norm: str | None,
+    weight_offset: float,
+    eps: float,
+) -> tuple[Tensor | None, Tensor | None]:
+    h = x.float()
+    if segments is not None:
+        index = segment_index(segments, x.device)
+    if index is not None:
+        row_count = next(len(table) for table in (gate, scale, shift) if table is not None)
+        index, bad = safe_index("rows", index, row_count)
+        gate, scale, shift = (None if table is None else gather_rows(table, index) for table in (gate, scale, shift))
+        if bad is not None:
+            h = h.masked_fill(bad[..., None], torch.nan)
+
+    residual = None
+    if branch is not None:
+        h = h + branch.float() if gate is None else torch.addcmul(h, gate.float(), branch.float())
+        if saturate:
+            h = h.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+        residual = h.to(x.dtype)
+        if not modulates:
+            return residual, None
+        h = residual.float()
+
+    if norm == "layer":
+        h = F.layer_norm(h, h.shape[-1:], eps=eps)
+    elif norm == "rms":
+        h = F.rms_norm(h, h.shape[-1:], eps=eps)
+    if weight is not None:
+        h = h * (weight.float() + weight_offset)
+    if bias is not None:
+        h = h + bias.float()
+    if scale is not None:
+        h = h * (1 + scale.float())
+    if shift is not None:
+        h = h + shift.float()
+    return residual, h
+
+
+plan = planner(adaln, inputs=8, outputs=2)

@@ -1,0 +1,94 @@
+"""Addressing, loading and storing tiles: the parts that every kernel shares.
+
+An operand is a pointer and a tuple of strides. The last stride steps along a row, in elements, so Triton sees when it
+is 1. The others are in bytes, so Triton's test for multiples of 16 tells whether rows can move 16 bytes at a time.
+
+A kernel first assigns each nested tuple of strides to itself: otherwise Triton 3.6 loses its 1s at the next `if` or loop.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from interfuse.backends.layout import Ints, broadcast_strides, merge_axes
+
+STREAM = tl.constexpr("")
+
+
+def operand_strides(tensor: Tensor, strides: Ints) -> Ints:
+    """Strides in elements, as the kernels take them."""
+    return *(stride * tensor.element_size() for stride in strides[:-1]), strides[-1]
+
+
+def token_layout(shape: Ints, operands: Mapping[str, Tensor | None]) -> tuple[Ints, dict[str, Any]]:
+    """The fewest token axes that describe operands broadcast to `shape`, and each one's strides along them."""
+    present = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    strides = [broadcast_strides(tensor, len(shape)) for tensor in present.values()]
+    sizes, merged = merge_axes(shape[:-1], strides)
+    layout: dict[str, Any] = dict.fromkeys(operands)
+    for (name, tensor), own, outer in zip(present.items(), strides, merged, strict=True):
+        layout[name] = operand_strides(tensor, outer + own[-1:])
+    return sizes, layout
+
+
+def conceal(values: Iterable[int]) -> Ints:
+    """Hide lengths from Triton, which compiles anew for each 1 or multiple of 16 in a tuple, whatever it is told."""
+    return tuple(2 * value + 3 for value in values)
+
+
+@triton.jit
+def reveal(concealed: tl.tensor) -> tl.tensor:
+    return (concealed >> 1) - 1
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Must come before any memory access of a kernel that may be scheduled while the one before it still runs."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def token_tile(block: tl.tensor, count: tl.tensor, sizes: tl.tuple, TOKENS: tl.constexpr) -> tl.tuple:
+    """The coordinates of a block's tokens, each a scalar or [TOKENS, 1], and which of these tokens exist."""
+    token = block.to(count.dtype) * TOKENS
+    live = True
+    if TOKENS > 1:
+        token += tl.arange(0, TOKENS)[:, None]
+        live = token < count
+    coordinates = ()
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        size = reveal(sizes[axis])
+        coordinates = (token % size,) + coordinates
+        token = token // size
+    return (token,) + coordinates, live
+
+
+@triton.jit
+def locate(pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """Pointers to a tile, with 64-bit offsets. An operand uses as many leading coordinates as it has strides for."""
+    row = pointer.to(tl.pointer_type(tl.int8))
+    for axis in tl.static_range(len(strides) - 1):
+        row = row + tl.cast(coordinates[axis], tl.int64) * strides[axis]
+    return tl.cast(row, pointer.dtype) + columns.to(tl.int64) * strides[len(strides) - 1]
+
+
+@triton.jit
+def load(
+    pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns: tl.tensor, mask: tl.tensor,
+    ONCE: tl.constexpr = False,
+) -> tl.tensor:
+    """A tile in fp32, zero where masked."""
+    return tl.load(locate(pointer, strides, coordinates, columns), mask, other=0, eviction_policy=STREAM if ONCE else "").to(tl.float32)
+
+
+@triton.jit
+def store(
+    pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns: tl.tensor, mask: tl.tensor, tile: tl.tensor
+) -> None:
+    """Round a tile, once, and write it."""
+    tl.store(locate(pointer, strides, coordinates, columns), tile.to(pointer.dtype.element_ty), mask)

@@ -1,0 +1,1 @@
+"""Benchmarks and self-checks behind the command line."""

@@ -1,0 +1,74 @@
+"""Every kernel against the reference, on this machine."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import interfuse as fuse
+
+
+class Outcome(NamedTuple):
+    name: str
+    error: float  # the worst element's distance from the reference, as a share of what rounding allows
+    failure: str | None
+
+
+def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], Any]]:
+    """Small calls that between them take every path through every kernel."""
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    def indices(count: int) -> Tensor:
+        return torch.randint(count, (2, 9), generator=generator).to(device)
+
+    x, narrow, wide = randn(2, 9, 3000) + 1, randn(2, 9, 40), randn(2, 20000) + 1
+    gate, scale, shift = randn(3, 2, 9000).chunk(3, -1)
+    q, k, _ = randn(2, 9, 14, 128).split([10, 2, 2], 2)
+    cache = fuse.RopeTable.build(64, 96, device=device)
+    matrices = fuse.RopeTable.from_matrices(randn(1, 9, 1, 64, 2, 2))
+    per_head = fuse.RopeTable(*randn(2, 2, 9, 10, 64))
+    return {
+        "residual_adaln, indexed": partial(
+            fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=randn(3000), rows=indices(3)
+        ),
+        "adaln, segments": partial(fuse.adaln, narrow, randn(2, 40), randn(2, 40), rows=[(0, 4, 1), (4, 9, 0)]),
+        "adaln, wide rows": partial(fuse.adaln, wide, weight=randn(20000), bias=randn(20000), weight_offset=1.0),
+        "gated_residual": partial(fuse.gated_residual, x, x, gate[0, :, None], saturate=True),
+        "rope, positions": partial(fuse.rope, q, k, cache, pairing="half", positions=indices(64)),
+        "rms_rope, matrices": partial(fuse.rms_rope, q, k, matrices, randn(128), randn(128)),
+        "rms_rope, across heads": partial(fuse.rms_rope, q, None, per_head, randn(1280), None, across_heads=True),
+        "activation, gated silu": partial(fuse.activation, *x.chunk(2, -1)),
+        "activation, gelu": partial(fuse.activation, narrow, kind="gelu"),
+        "activation, gelu_tanh": partial(fuse.activation, x, kind="gelu_tanh"),
+        "activation, sigmoid": partial(fuse.activation, narrow[..., :1], narrow, kind="sigmoid"),
+    }  # fmt: skip
+
+
+def _flat(outputs: Any) -> Tensor:
+    tensors = [outputs] if isinstance(outputs, Tensor) else [out for out in outputs if out is not None]
+    return torch.cat([out.flatten().float().cpu() for out in tensors])
+
+
+def run(device: torch.device, backend: str) -> Iterator[Outcome]:
+    """Compare a back end on `device` with the reference on the CPU."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        references = calls(dtype, torch.device("cpu"))
+        for name, call in calls(dtype, device).items():
+            label = f"{name}, {str(dtype).removeprefix('torch.')}"
+            with fuse.use_backend("reference"):
+                expected = _flat(references[name]())
+            try:
+                with fuse.use_backend(backend):
+                    actual = _flat(call())
+            except Exception as error:
+                yield Outcome(label, float("nan"), f"{type(error).__name__}: {error}")
+                continue
+            # Two right results can round to neighbouring values, after sums that differ by fp32 noise.
+            allowed = torch.finfo(dtype).eps * expected.abs() + 1e-5 * expected.abs().max()
+            worst = ((actual - expected).abs() / allowed).max().item()
+            yield Outcome(label, worst, None if worst <= 1 else "differs from the reference")

@@ -1,0 +1,75 @@
+"""Running an op benchmark: ours, the copy ceiling, eager, torch.compile and the installed peers."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from types import SimpleNamespace as Inputs
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interfuse.bench import peers
+from interfuse.bench.op_cases import Case
+from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
+from interfuse.bench.timing import Call, device_time, input_sets, wall_time
+
+
+def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs], Call]]:
+    def ceiling(_: Inputs) -> Call:
+        # Multiplying is faster than clone(), so it is the harder bar.
+        return partial(torch.mul, torch.randn(case.bytes_moved // 4, dtype=torch.bfloat16, device=device), 2)
+
+    def compiled(inputs: Inputs) -> Call:
+        return partial(torch.compile(case.formula, fullgraph=True, dynamic=False), inputs)
+
+    contenders = {OURS: case.ours, CEILING: ceiling, EAGER: lambda inputs: partial(case.formula, inputs)}
+    rivals = {name: bind for name, bind in case.peers.items() if device.type == "cuda" and peers.installed(name)}
+    return contenders | {COMPILED: compiled} | rivals
+
+
+def _draw(case: Case, device: torch.device, seed: int) -> Inputs:
+    torch.manual_seed(seed)
+    with device:
+        return case.draw()
+
+
+def _tensors(outputs: Any) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+
+def _errors(case: Case, call: Call, inputs: Inputs) -> tuple[float, float]:
+    """The largest and the mean distance from the formula in float64."""
+    wide = {name: v.double() if torch.is_tensor(v) and v.is_floating_point() else v for name, v in vars(inputs).items()}
+    exact = _tensors(case.formula(Inputs(**wide)))  # first, as the call may work in place
+    errors = [(out.reshape(want.shape) - want).abs() for out, want in zip(_tensors(call()), exact, strict=True)]
+    return max(e.max().item() for e in errors), sum(e.sum().item() for e in errors) / sum(e.numel() for e in errors)
+
+
+def _measure(case: Case, bind: Callable[[Inputs], Call], device: torch.device, accuracy: bool) -> Measurement:
+    measurement = Measurement()
+    sets = [_draw(case, device, seed) for seed in range(1 if case.wall else input_sets(case.bytes_moved, device))]
+    calls = [bind(inputs) for inputs in sets]
+    if accuracy and not hasattr(calls[0], peers.DIFFERENT_JOB):
+        measurement.max_error, measurement.mean_error = _errors(case, calls[0], sets[0])
+    if case.wall:
+        calls[0]()
+        measurement.seconds = wall_time(calls[0], device, calls=500, repeats=9)
+    else:
+        measurement.seconds = device_time(calls, device)
+    return measurement
+
+
+@torch.inference_mode()
+def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collection[str] = ()) -> Result:
+    result = Result(case.name, None if case.wall else case.bytes_moved)
+    torch.compiler.reset()  # cases share their formulas' code, and would use up its recompile limit
+    for name, bind in _contenders(case, device).items():
+        if name in skip:
+            continue
+        try:
+            result.contenders[name] = _measure(case, bind, device, accuracy and name != CEILING)
+        except Exception as error:
+            if name == OURS:
+                raise
+            result.contenders[name] = Measurement(failure=f"{type(error).__name__}: {error}"[:300])
+    return result

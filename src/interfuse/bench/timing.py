@@ -1,0 +1,59 @@
+"""The clocks. Each returns the median of its repeats, in seconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+CPU_CACHE_BYTES = 32 << 20
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def input_sets(bytes_moved: int, device: torch.device) -> int:
+    """How many sets of inputs to take in turn, so that none is still cached when its turn comes again."""
+    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else CPU_CACHE_BYTES
+    return min(max(2, -(-8 * cache // bytes_moved)), 24)
+
+
+def wall_time(call: Call, device: torch.device, calls: int = 1, repeats: int = 5) -> float:
+    """Per call, the host's share included."""
+    times = []
+    for _ in range(repeats):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(device)
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def device_time(calls: Sequence[Call], device: torch.device) -> float:
+    """Per call, taking `calls` in turn. On a GPU they are replayed from a graph, so the host is not timed."""
+    held: list[object] = [call() for call in calls]  # outputs stay alive, so they rotate as the inputs do
+
+    def take_turns() -> None:
+        for turn, call in enumerate(calls):
+            held[turn] = call()
+
+    if device.type != "cuda":
+        return wall_time(take_turns, device) / len(calls)
+    rounds = -(-16 // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(rounds):
+            take_turns()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for event in events:
+        graph.replay()
+        event.record()
+    synchronize(device)
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:]))
+    return milliseconds / 1e3 / (rounds * len(calls))

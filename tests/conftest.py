@@ -1,0 +1,54 @@
+"""One suite for every back end: on the GPU where there is one, otherwise in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import interfuse as fuse
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if HAS_TRITON and not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    import interpreter_fixes
+
+    interpreter_fixes.install()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("INTERFUSE_EXAMPLES", 40)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("huge")):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request, device):
+    """Forces each back end in turn, and makes new tensors on the device under test."""
+    if request.param == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    with fuse.use_backend(request.param), device:
+        yield request.param

@@ -1,0 +1,37 @@
+"""Corrections to Triton's interpreter, which is silently wrong in bf16: it truncates, and multiplies the raw bits."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+TORCH_DTYPES = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+
+
+def _convert_float(data, source, target, rounding_mode=None):
+    raw = torch.from_numpy(np.ascontiguousarray(data).reshape(-1).view(np.uint8).copy())
+    converted = raw.view(TORCH_DTYPES[source]).to(TORCH_DTYPES[target])
+    return converted.view(torch.uint8).numpy().view(f"u{converted.element_size()}").reshape(data.shape)
+
+
+def _widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle(_convert_float(handle.data, tl.bfloat16, tl.float32).view(np.float32), tl.float32)
+
+
+def install():
+    builder = interpreter.InterpreterBuilder
+    dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = _convert_float
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
+    builder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(  # one rounding, as on a GPU
+        (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
+    )

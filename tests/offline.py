@@ -1,0 +1,72 @@
+"""Compile the kernels for a GPU that is not there: `python tests/offline.py TARGET...` prints JSON.
+
+Real calls are planned on CPU tensors, and each launch is turned into a compilation. It needs a process of its own,
+because the interpreter cannot be switched off again.
+"""
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import interfuse as fuse
+from interfuse import backends
+from interfuse.backends.triton import launch
+from interfuse.bench.check import calls
+from interfuse.dispatch import Op
+
+
+class AbsentGPU:
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        if self.name.startswith("sm_"):
+            return GPUTarget("cuda", int(self.name[3:]), 32)
+        return GPUTarget("hip", self.name, 64 if self.name.startswith("gfx9") else 32)
+
+    def get_current_device(self):
+        return self.name  # Triton keeps one cache of kernels per device
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextmanager
+def compiling_for(target):
+    """Yields the list that collects the compiled kernel of each launch."""
+    kernels = []
+    run, plan_and_run = triton.JITFunction.run, Op._plan_and_run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(AbsentGPU(target))
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(launch, "target_of", lambda device: target),
+        mock.patch.object(backends, "why_unavailable", lambda name, device: None),
+        mock.patch.object(Op, "_plan_and_run", lambda self, _, *call: plan_and_run(self, object(), *call)),
+        fuse.use_backend("triton"),
+    ):
+        yield kernels
+
+
+def assembly(target, dtype):
+    listing = {}
+    for name, call in calls(dtype, torch.device("cpu")).items():
+        with compiling_for(target) as kernels:
+            call()
+        listing[name] = [kernel.asm["ptx" if target.startswith("sm_") else "amdgcn"] for kernel in kernels]
+    return listing
+
+
+if __name__ == "__main__":
+    json.dump(assembly(sys.argv[1], getattr(torch, sys.argv[2])), sys.stdout)
