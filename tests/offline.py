@@ -1,9 +1,10 @@
-"""Compile the kernels for a GPU that is not there: `python tests/offline.py TARGET...` prints JSON.
+"""Compile the kernels for a GPU that is not there: `python tests/offline.py TARGET` prints what came out, as JSON.
 
 Real calls are planned on CPU tensors, and each launch is turned into a compilation. It needs a process of its own,
 because the interpreter cannot be switched off again.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -43,7 +44,7 @@ class AbsentGPU:
 def compiling_for(target):
     """Yields the list that collects the compiled kernel of each launch."""
     kernels = []
-    run, plan_and_run = triton.JITFunction.run, Op._plan_and_run
+    run, plan_and_run = triton.JITFunction.run, Op._plan_and_run  # its plans are filed under a key never seen again
 
     def compile_only(self, *args, warmup, **kwargs):
         kernels.append(run(self, *args, warmup=True, **kwargs))
@@ -59,14 +60,29 @@ def compiling_for(target):
         yield kernels
 
 
-def assembly(target, dtype):
+def assembly(target):
     listing = {}
-    for name, call in calls(dtype, torch.device("cpu")).items():
-        with compiling_for(target) as kernels:
-            call()
-        listing[name] = [kernel.asm["ptx" if target.startswith("sm_") else "amdgcn"] for kernel in kernels]
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for name, call in calls(dtype, torch.device("cpu")).items():
+            with compiling_for(target) as kernels:
+                call()
+            listing[f"{name}, {dtype}"] = "".join(
+                k.asm["ptx" if target.startswith("sm_") else "amdgcn"] for k in kernels
+            )
     return listing
 
 
+def binaries_for_many_lengths(target):
+    """How many kernels three ops compile, over lengths and batch sizes that Triton would specialise on."""
+    table, rows = fuse.RopeTable.build(300, 64), torch.ones(2, 2, 128)
+    with compiling_for(target) as kernels:
+        for batch, length in itertools.product((1, 2), (1, 2, 16, *range(17, 217, 7))):
+            x, index = torch.ones(batch, length, 2, 64, dtype=torch.bfloat16), torch.zeros(batch, length).long()
+            fuse.rope(x, x, table, positions=index)
+            fuse.adaln(x.flatten(2), rows[:, :batch], rows=[(0, length // 2, 0), (length // 2, length, 1)])
+            fuse.activation(x)
+    return len({kernel.hash for kernel in kernels})
+
+
 if __name__ == "__main__":
-    json.dump(assembly(sys.argv[1], getattr(torch, sys.argv[2])), sys.stdout)
+    json.dump({"assembly": assembly(sys.argv[1]), "binaries": binaries_for_many_lengths(sys.argv[1])}, sys.stdout)

@@ -84,8 +84,9 @@ def test_bad_row_never_reads_outside_the_table(backend, device, bad, width):
             fuse.adaln(x, scale, rows=rows, out=x)
         assert torch.equal(x, before)
         return
-    new_x, h = fuse.residual_adaln(x, x, None, scale, rows=rows, saturate=True)
+    new_x, h = fuse.residual_adaln(x, x, torch.ones_like(scale), scale, rows=rows, saturate=True)
     assert new_x[0, 1].isnan().all() and h[0, 1].isnan().all()
+    assert fuse.adaln(x, None, scale, rows=rows)[0, 1].isnan().all()
     good = [0, 2, 3]
     assert_rounded(h[:, good], oracle.adaln(2 * x[:, good], scale, rows=rows[good]))
 

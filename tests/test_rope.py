@@ -25,7 +25,9 @@ def test_rms_rope(dtype, pairing, across_heads):
     options = {"eps": 0.1, "across_heads": across_heads, "weight_offset": 1.0}
     outputs = fuse.rms_rope(q, k, RopeTable(cos, sin), *weights, pairing=pairing, **options)
     assert all(out.dtype == dtype for out in outputs)
-    assert_turned(outputs, [oracle.head_norm(x, w, **options) for x, w in zip((q, k), weights, strict=True)], cos, sin, pairing)
+    assert_turned(
+        outputs, [oracle.head_norm(x, w, **options) for x, w in zip((q, k), weights, strict=True)], cos, sin, pairing
+    )
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)

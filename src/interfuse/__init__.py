@@ -1,17 +1,23 @@
 """Fused inference kernels for everything between a transformer's matmuls."""
 
+from interfuse.adapters import Report, accelerate, restore
 from interfuse.dispatch import use_backend
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
+from interfuse.ops.linear import linear
 from interfuse.ops.rope import rms_rope, rope
 from interfuse.ops.rope_table import RopeTable
 
 __all__ = [
+    "Report",
     "RopeTable",
+    "accelerate",
     "activation",
     "adaln",
     "gated_residual",
+    "linear",
     "residual_adaln",
+    "restore",
     "rms_rope",
     "rope",
     "use_backend",

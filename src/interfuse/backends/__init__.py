@@ -11,10 +11,17 @@ from typing import Any
 
 import torch
 
-Kernel = Callable[[Sequence[Any], Sequence[int]], None]
-"""Fills an op's outputs, given its inputs and outputs and their addresses. An absent tensor is None, at address 0."""
+Kernel = Callable[[Sequence[Any], Sequence[int]], object]
+"""Fills an op's outputs, given its inputs and outputs and their addresses. An absent tensor is None, at address 0.
+
+Only for an op with a composite form may it decline, by returning NotImplemented.
+"""
 
 NAMES = ("triton", "reference")  # in order of preference
+
+
+def decline(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
+    return NotImplemented
 
 
 @cache

@@ -30,6 +30,12 @@ def merge_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[
     return tuple(size for size, _ in merged), list(zip(*(steps for _, steps in merged), strict=True))
 
 
+def as_matrix(tensor: Tensor) -> Tensor | None:
+    """A view with all leading axes joined, or None if that would take a copy."""
+    sizes, _ = merge_axes(tensor.shape[:-1], [tensor.stride()])
+    return tensor.view(sizes[1], tensor.shape[-1]) if len(sizes) == 2 and sizes[0] == 1 else None
+
+
 def table_view(table: Tensor, trailing: int = 1) -> Tensor:
     """A rotary table with its [batch, token, head] axes spelled out, ahead of its `trailing` ones."""
     if table.dim() == trailing + 1:
@@ -37,7 +43,6 @@ def table_view(table: Tensor, trailing: int = 1) -> Tensor:
     return table if table.dim() == trailing + 3 else table.unsqueeze(0)
 
 
-def sorted_segments(segments: Sequence[int]) -> list[tuple[int, int, int]]:
-    """The non-empty (start, stop, row) triples of a flat list, in token order."""
-    triples = zip(segments[0::3], segments[1::3], segments[2::3], strict=True)
-    return sorted((int(start), int(stop), int(row)) for start, stop, row in triples if start != stop)
+def segment_triples(segments: Sequence[int]) -> list[tuple[int, int, int]]:
+    """The (start, stop, row) triples of a flat list, in token order."""
+    return sorted(zip(map(int, segments[0::3]), map(int, segments[1::3]), map(int, segments[2::3]), strict=True))

@@ -32,9 +32,13 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     cache = fuse.RopeTable.build(64, 96, device=device)
     matrices = fuse.RopeTable.from_matrices(randn(1, 9, 1, 64, 2, 2))
     per_head = fuse.RopeTable(*randn(2, 2, 9, 10, 64))
+    # Two full waves of tiles, or the matmul is left to torch.
+    processors = torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
+    count, width = 128 * processors - 5, 248
+    tokens, weight, halves = randn(count, 72), randn(2 * width, 72) / 8, [(0, 99, 1), (99, count, 0)]
     return {
         "residual_adaln, indexed": partial(
-            fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=randn(3000), rows=indices(3)
+            fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=x[0, 0], rows=indices(3)
         ),
         "adaln, segments": partial(fuse.adaln, narrow, randn(2, 40), randn(2, 40), rows=[(0, 4, 1), (4, 9, 0)]),
         "adaln, wide rows": partial(fuse.adaln, wide, weight=randn(20000), bias=randn(20000), weight_offset=1.0),
@@ -46,6 +50,10 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         "activation, gelu": partial(fuse.activation, narrow, kind="gelu"),
         "activation, gelu_tanh": partial(fuse.activation, x, kind="gelu_tanh"),
         "activation, sigmoid": partial(fuse.activation, narrow[..., :1], narrow, kind="sigmoid"),
+        "linear, swiglu": partial(fuse.linear, tokens, weight, randn(2 * width), activation="swiglu"),
+        "linear, gated residual": partial(
+            fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
+        ),
     }  # fmt: skip
 
 
@@ -69,6 +77,8 @@ def run(device: torch.device, backend: str) -> Iterator[Outcome]:
                 yield Outcome(label, float("nan"), f"{type(error).__name__}: {error}")
                 continue
             # Two right results can round to neighbouring values, after sums that differ by fp32 noise.
-            allowed = torch.finfo(dtype).eps * expected.abs() + 1e-5 * expected.abs().max()
+            # The reference's linear also rounds its product.
+            eps = torch.finfo(dtype).eps
+            allowed = eps * expected.abs() + (1e-5 + eps * name.startswith("linear")) * expected.abs().max()
             worst = ((actual - expected).abs() / allowed).max().item()
             yield Outcome(label, worst, None if worst <= 1 else "differs from the reference")

@@ -55,7 +55,9 @@ def rms_rope_case(
 
     def ours(i: Inputs) -> Call:
         table = fuse.RopeTable.from_matrices(peers.as_matrices(i)) if matrices else fuse.RopeTable(i.cos, i.sin)
-        return lambda: fuse.rms_rope(i.q, i.k, table, i.q_weight, i.k_weight, pairing=pairing, across_heads=across_heads)
+        return lambda: fuse.rms_rope(
+            i.q, i.k, table, i.q_weight, i.k_weight, pairing=pairing, across_heads=across_heads
+        )
 
     notes = f"{_name(table_dtype)} {'2x2' if matrices else 'cos/sin'}"
     notes += (f", {rotary} turn" if rotary else "") + (", across heads" if across_heads else "")

@@ -13,6 +13,8 @@ from interfuse.bench.op_cases import Case
 from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
 from interfuse.bench.timing import Call, device_time, input_sets, wall_time
 
+ONE_LAUNCH = "torch.mul"  # beside wall times: what the simplest launch costs on this host
+
 
 def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs], Call]]:
     def ceiling(_: Inputs) -> Call:
@@ -22,7 +24,8 @@ def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs]
     def compiled(inputs: Inputs) -> Call:
         return partial(torch.compile(case.formula, fullgraph=True, dynamic=False), inputs)
 
-    contenders = {OURS: case.ours, CEILING: ceiling, EAGER: lambda inputs: partial(case.formula, inputs)}
+    contenders = {OURS: case.ours, ONE_LAUNCH if case.wall else CEILING: ceiling}
+    contenders[EAGER] = lambda inputs: partial(case.formula, inputs)
     rivals = {name: bind for name, bind in case.peers.items() if device.type == "cuda" and peers.installed(name)}
     return contenders | {COMPILED: compiled} | rivals
 
@@ -67,7 +70,7 @@ def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collecti
         if name in skip:
             continue
         try:
-            result.contenders[name] = _measure(case, bind, device, accuracy and name != CEILING)
+            result.contenders[name] = _measure(case, bind, device, accuracy and name not in (CEILING, ONE_LAUNCH))
         except Exception as error:
             if name == OURS:
                 raise

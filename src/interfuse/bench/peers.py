@@ -14,7 +14,12 @@ from interfuse.bench.timing import Call
 
 Peers = dict[str, Callable[[Inputs], Call]]
 
-PACKAGES = {"comfy-kitchen": "comfy_kitchen", "unfused": "comfy_kitchen", "SGLang": "sglang", "FlashInfer": "flashinfer"}
+PACKAGES = {
+    "comfy-kitchen": "comfy_kitchen",
+    "unfused": "comfy_kitchen",
+    "SGLang": "sglang",
+    "FlashInfer": "flashinfer",
+}
 DIFFERENT_JOB = "different job"  # set on a call whose result is not the case's, so that no error is reported for it
 
 

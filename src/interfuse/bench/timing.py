@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -55,5 +56,5 @@ def device_time(calls: Sequence[Call], device: torch.device) -> float:
         graph.replay()
         event.record()
     synchronize(device)
-    milliseconds = statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:]))
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
     return milliseconds / 1e3 / (rounds * len(calls))

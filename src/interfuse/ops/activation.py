@@ -17,7 +17,7 @@ def activation(x: Tensor, up: Tensor | None = None, *, kind: str = "silu", out: 
         kind: "silu", "gelu", "gelu_tanh" or "sigmoid".
         out: where to write. It may be x, up, or a slice of a larger buffer.
     """
-    return _OP((x, up), (out,), (kind,))[0]
+    return _OP.run((x, up, out), (kind,))[0]
 
 
 def _check(x: Tensor, up: Tensor | None, kind: str) -> tuple[Output]:

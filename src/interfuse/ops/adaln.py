@@ -32,8 +32,8 @@ def adaln(
         out: where to write. It may be x, or a slice of a larger buffer.
     """
     index, segments = split_rows(rows)
-    inputs = (x, None, None, scale, shift, weight, bias, index)
-    return _OP(inputs, (None, out), (segments, False, True, norm, weight_offset, eps))[1]
+    tensors = (x, None, None, scale, shift, weight, bias, index, None, out)
+    return _OP.run(tensors, (segments, False, True, norm, weight_offset, eps))[1]
 
 
 def gated_residual(
@@ -56,8 +56,8 @@ def gated_residual(
     if branch is None:
         raise TypeError("branch must be a tensor, got None")
     index, segments = split_rows(rows)
-    inputs = (x, branch, gate, None, None, None, None, index)
-    return _OP(inputs, (out, None), (segments, saturate, False, None, 0.0, 0.0))[0]
+    tensors = (x, branch, gate, None, None, None, None, index, out, None)
+    return _OP.run(tensors, (segments, saturate, False, None, 0.0, 0.0))[0]
 
 
 def residual_adaln(
@@ -83,9 +83,9 @@ def residual_adaln(
     if branch is None:
         raise TypeError("branch must be a tensor, got None")
     index, segments = split_rows(rows)
-    inputs = (x, branch, gate, scale, shift, weight, bias, index)
-    outs = (None, None) if out is None else out_pair(out)
-    return _OP(inputs, outs, (segments, saturate, True, norm, weight_offset, eps))
+    x_out, h_out = (None, None) if out is None else out_pair(out)
+    tensors = (x, branch, gate, scale, shift, weight, bias, index, x_out, h_out)
+    return _OP.run(tensors, (segments, saturate, True, norm, weight_offset, eps))
 
 
 def _check(

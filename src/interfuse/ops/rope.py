@@ -42,8 +42,9 @@ def rope(
     """
     if not isinstance(table, RopeTable):
         raise TypeError(f"table must be a RopeTable, got {type(table).__name__}")
-    outs = (None, None) if out is None else out_pair(out)
-    return _OP((q, k, *table.operands, positions, None, None), outs, (pairing, None, 0.0, 0.0))
+    q_out, k_out = (None, None) if out is None else out_pair(out)
+    cos, sin, matrices = table.operands
+    return _OP.run((q, k, cos, sin, matrices, positions, None, None, q_out, k_out), (pairing, None, 0.0, 0.0))
 
 
 def rms_rope(
@@ -69,10 +70,11 @@ def rms_rope(
     """
     if table is not None and not isinstance(table, RopeTable):
         raise TypeError(f"table must be a RopeTable or None, got {type(table).__name__}")
-    operands = (None, None, None) if table is None else table.operands
-    outs = (None, None) if out is None else out_pair(out)
+    cos, sin, matrices = (None, None, None) if table is None else table.operands
+    q_out, k_out = (None, None) if out is None else out_pair(out)
     norm = "across_heads" if across_heads else "per_head"
-    return _OP((q, k, *operands, positions, q_weight, k_weight), outs, (pairing, norm, weight_offset, eps))
+    tensors = (q, k, cos, sin, matrices, positions, q_weight, k_weight, q_out, k_out)
+    return _OP.run(tensors, (pairing, norm, weight_offset, eps))
 
 
 def _check_table(shape: tuple[int, ...], name: str, x: Tensor, positions: Tensor | None) -> None:

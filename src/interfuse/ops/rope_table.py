@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -71,10 +73,11 @@ class RopeTable:
         table.operands = (None, None, matrices)
         return table
 
-    def to(self, *args: object, **kwargs: object) -> RopeTable:
+    def to(self, *args: Any, **kwargs: Any) -> RopeTable:
         """The table on another device or in another dtype, with the arguments of `Tensor.to`."""
-        cos, sin, matrices = (t if t is None else t.to(*args, **kwargs) for t in self.operands)  # type: ignore[call-overload]
-        return RopeTable(cos, sin) if matrices is None else RopeTable.from_matrices(matrices)
+        if (matrices := self.operands[2]) is not None:
+            return RopeTable.from_matrices(matrices.to(*args, **kwargs))
+        return RopeTable(self.cos.to(*args, **kwargs), self.sin.to(*args, **kwargs))
 
     def __repr__(self) -> str:
         return f"RopeTable(shape={tuple(self.cos.shape)}, dtype={self.cos.dtype}, device={self.cos.device})"

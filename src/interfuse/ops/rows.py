@@ -6,6 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from interfuse.backends.layout import segment_triples
 from interfuse.ops.checks import broadcasts, check_dtype, check_token_index
 
 Rows = Tensor | Sequence[tuple[int, int, int]] | None
@@ -21,6 +22,10 @@ def split_rows(rows: Rows) -> tuple[Tensor | None, tuple[int, ...] | None]:
         return None, tuple([number for start, stop, row in rows for number in (start, stop, row)])
     except (TypeError, ValueError):
         raise TypeError(f"rows must be an integer tensor or a list of (start, stop, row), got {rows!r:.80}") from None
+
+
+def join_rows(index: Tensor | None, segments: Sequence[int] | None) -> Rows:
+    return index if segments is None else segment_triples(segments)
 
 
 def check_rows(
@@ -63,7 +68,7 @@ def _check_segments(segments: Sequence[int], length: int, row_count: int) -> Non
         if not isinstance(number, Integral):
             raise TypeError(f"the segments in rows must hold integers, got {type(number).__name__}")
     covered = 0
-    for start, stop, row in sorted(zip(segments[0::3], segments[1::3], segments[2::3], strict=True)):
+    for start, stop, row in segment_triples(segments):
         if start != covered or stop < start:
             raise ValueError(
                 f"the segments in rows must cover each token once: expected one from {covered}, got {start}:{stop}"

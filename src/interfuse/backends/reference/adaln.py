@@ -30,9 +30,7 @@ def adaln(
     if index is not None:
         row_count = next(len(table) for table in (gate, scale, shift) if table is not None)
         index, bad = safe_index("rows", index, row_count)
-        gate, scale, shift = (None if table is None else gather_rows(table, index) for table in (gate, scale, shift))
-        if bad is not None:
-            h = h.masked_fill(bad[..., None], torch.nan)
+        gate, scale, shift = (t if t is None else gather_rows(t, index, bad) for t in (gate, scale, shift))
 
     residual = None
     if branch is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from interfuse.backends.layout import sorted_segments
+from interfuse.backends.layout import segment_triples
 
 
 def safe_index(name: str, index: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
@@ -19,12 +19,14 @@ def safe_index(name: str, index: Tensor, count: int) -> tuple[Tensor, Tensor | N
 
 def segment_index(segments: tuple[int, ...], device: torch.device) -> Tensor:
     # Filled on the device: a copy from the host would not be allowed in a CUDA graph.
-    runs = [torch.full((stop - start,), row, device=device) for start, stop, row in sorted_segments(segments)]
+    runs = [torch.full((stop - start,), row, device=device) for start, stop, row in segment_triples(segments)]
     return torch.cat(runs)
 
 
-def gather_rows(table: Tensor, index: Tensor) -> Tensor:
-    """Pick from [R, D] or [R, B, D] by an index [S] or [B, S]."""
+def gather_rows(table: Tensor, index: Tensor, bad: Tensor | None) -> Tensor:
+    """Pick from [R, D] or [R, B, D] by an index [S] or [B, S]. The `bad` tokens get NaN."""
     if table.dim() == 2 or table.shape[1] == 1:
-        return table.flatten(1)[index]
-    return table[index, torch.arange(table.shape[1], device=table.device)[:, None]]
+        picked = table.flatten(1)[index]
+    else:
+        picked = table[index, torch.arange(table.shape[1], device=table.device)[:, None]]
+    return picked if bad is None else picked.masked_fill(bad[..., None], torch.nan)

@@ -11,7 +11,7 @@ from torch import Tensor
 from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import await_inputs, conceal, load, store, token_layout, token_tile
+from interfuse.backends.triton.tiles import conceal, load, store, token_layout, token_tile
 
 
 class Strides(NamedTuple):
@@ -36,7 +36,7 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["count"])
 def activation_kernel(
     x: tl.tensor, up: tl.tensor, out: tl.tensor, strides: tl.tuple, sizes: tl.tuple, count: tl.tensor,
-    KIND: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    KIND: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = act(x) * up."""
     strides = strides
@@ -44,9 +44,8 @@ def activation_kernel(
     at, live = token_tile(tl.program_id(0) // BLOCKS, count, sizes, TOKENS)
     columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (columns < WIDTH) & live
-    await_inputs(EARLY)
-    y = load(x, strides.x, at, columns, mask, True)
-    factor = 1.0 if up is None else load(up, strides.up, at, columns, mask, True)
+    y = load(x, strides.x, at, columns, mask)
+    factor = 1.0 if up is None else load(up, strides.up, at, columns, mask)
     store(out, strides.out, at, columns, mask, activate(y, KIND) * factor)
 
 
@@ -54,7 +53,7 @@ def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
     """Tokens and columns of a program's tile, and its warps."""
     block = min(next_power_of_2(width), 2048)
     tokens = 2048 // block
-    return tokens, block, warps_for(tokens * block, 16, device)
+    return tokens, block, warps_for(tokens * block, 8, device)
 
 
 def plan(x: Tensor, up: Tensor | None, out: Tensor, kind: str) -> Kernel:
@@ -62,7 +61,7 @@ def plan(x: Tensor, up: Tensor | None, out: Tensor, kind: str) -> Kernel:
     width, count = out.shape[-1], math.prod(sizes)
     tokens, block, warps = tile_shape(width, x.device)
     return launcher(
-        activation_kernel, cdiv(count, tokens) * cdiv(width, block), x.device, warps,
+        activation_kernel, cdiv(count, tokens) * cdiv(width, block), x.device, {"num_warps": warps},
         strides=Strides(**strides), sizes=conceal(sizes), count=count,
         KIND=kind, WIDTH=width, TOKENS=tokens, BLOCK=block,
     )  # fmt: skip

@@ -9,16 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from interfuse.backends import Kernel
-from interfuse.backends.layout import Ints, broadcast_strides
+from interfuse.backends.layout import Ints
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.rows import select_row, selector
+from interfuse.backends.triton.rows import load_rows, modulated_layout, with_row
 from interfuse.backends.triton.tiles import (
-    await_inputs,
     conceal,
     load,
-    operand_strides,
+    own_strides,
     store,
-    token_layout,
     token_tile,
 )
 
@@ -38,17 +36,27 @@ class Strides(NamedTuple):
 
 
 @triton.jit
+def add_gated(
+    x: tl.tensor, update: tl.tensor, gate: tl.tensor, strides: tl.tuple, at: tl.tuple, columns: tl.tensor,
+    mask: tl.tensor, valid: tl.tensor, LIMIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """x + gate * update, for two tiles and a pointer to the gate, kept within LIMIT if there is one."""
+    x = x + update if gate is None else tl.fma(load_rows(gate, strides, at, columns, mask, valid), update, x)
+    if LIMIT is not None:
+        x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    return x
+
+
+@triton.jit
 def _residual(
     x: tl.tensor, branch: tl.tensor, gate: tl.tensor, strides: tl.tuple, at: tl.tuple, columns: tl.tensor,
-    mask: tl.tensor, LIMIT: tl.constexpr,
+    mask: tl.tensor, valid: tl.tensor, LIMIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """x + gate * branch, rounded as it is returned, so that the norm reads what the caller gets."""
-    h = load(x, strides.x, at, columns, mask, True)
+    h = load(x, strides.x, at, columns, mask)
     if branch is not None:
-        update = load(branch, strides.branch, at, columns, mask, True)
-        h = h + update if gate is None else tl.fma(load(gate, strides.gate, at, columns, mask), update, h)
-        if LIMIT is not None:
-            h = tl.clamp(h, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        update = load(branch, strides.branch, at, columns, mask)
+        h = add_gated(h, update, gate, strides.gate, at, columns, mask, valid, LIMIT)
         h = h.to(x.dtype.element_ty).to(tl.float32)
     return h
 
@@ -69,15 +77,11 @@ def adaln_kernel(
     bias: tl.tensor, index: tl.tensor, x_out: tl.tensor, h_out: tl.tensor,
     strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, weight_offset: tl.tensor, eps: tl.tensor,
     NORM: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """x_out = x + gate * branch; h_out = (norm(x_out) * (weight + weight_offset) + bias) * (1 + scale) + shift."""
     strides = strides
     at, live = token_tile(tl.program_id(0), count, sizes, TOKENS)
-    await_inputs(EARLY)
-    if rows is not None:
-        row, valid = select_row(index, rows, at[0], at[1], live)
-        at = at + (row,)
+    at, valid = with_row(index, rows, at, live)
 
     if NORM is not None and WIDTH > BLOCK:
         mean = tl.zeros((TOKENS, 1), tl.float32)
@@ -86,7 +90,7 @@ def adaln_kernel(
             columns = start + tl.arange(0, BLOCK)[None, :]
             mask = (columns < WIDTH) & live
             added = tl.minimum(WIDTH - start, BLOCK)
-            part = _residual(x, branch, gate, strides, at, columns, mask, LIMIT)
+            part = _residual(x, branch, gate, strides, at, columns, mask, valid, LIMIT)
             part_mean, part_squares = _moments(part, mask, added, NORM)
             # Chan's update, which does not lose the variance of a row with a large mean.
             step = (part_mean - mean) * added / (start + added)
@@ -96,9 +100,7 @@ def adaln_kernel(
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         mask = (columns < WIDTH) & live
-        h = _residual(x, branch, gate, strides, at, columns, mask, LIMIT)
-        if index is not None:
-            h = tl.where(valid, h, float("nan"))
+        h = _residual(x, branch, gate, strides, at, columns, mask, valid, LIMIT)
         if x_out is not None:
             store(x_out, strides.x_out, at, columns, mask, h)
         if h_out is not None:
@@ -107,21 +109,23 @@ def adaln_kernel(
                     mean, squares = _moments(h, mask, WIDTH, NORM)
                 h = (h - mean) * tl.rsqrt(squares / WIDTH + eps)
             if weight is not None:
-                h *= load(weight, strides.weight, at, columns, columns < WIDTH) + weight_offset
+                factor = load(weight, strides.weight, at, columns, columns < WIDTH)
+                h *= factor if weight_offset is None else factor + weight_offset
             if bias is not None:
                 h += load(bias, strides.bias, at, columns, columns < WIDTH)
             if scale is not None:
-                h *= 1 + load(scale, strides.scale, at, columns, mask)
+                h = tl.fma(h, load_rows(scale, strides.scale, at, columns, mask, valid), h)
             if shift is not None:
-                h += load(shift, strides.shift, at, columns, mask)
+                h += load_rows(shift, strides.shift, at, columns, mask, valid)
             store(h_out, strides.h_out, at, columns, mask, h)
 
 
 def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
     """Tokens and columns of a program's tile, and its warps."""
     block = next_power_of_2(width) if width <= WIDEST_TILE else WIDEST_TILE // 2
-    tokens = max(1, 2048 // block)
-    return tokens, block, warps_for(tokens * block, 32, device)
+    tokens = max(1, 1024 // block)
+    # On an H100, 16 to 28 elements a thread are fastest. Columns past the width compile away, so they do not count.
+    return tokens, block, warps_for(tokens * min(width, block), 28, device)
 
 
 def plan(
@@ -131,26 +135,14 @@ def plan(
 ) -> Kernel:  # fmt: skip
     streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out}
     tables = {"gate": gate, "scale": scale, "shift": shift}
-    if index is None and segments is None:
-        rows = None
-        sizes, strides = token_layout(x.shape, streams | tables)
-    else:  # the coordinates are (batch, token, row)
-        rows = selector(index, segments, next(len(table) for table in tables.values() if table is not None))
-        sizes = (1, *x.shape)[-3:-1]
-        strides = {name: t if t is None else operand_strides(t, broadcast_strides(t, 3)) for name, t in streams.items()}
-        strides |= {name: t if t is None else _table_strides(t) for name, t in tables.items()}
-    strides |= {name: t if t is None else operand_strides(t, t.stride()) for name, t in {"weight": weight, "bias": bias}.items()}
+    sizes, strides, rows = modulated_layout(x.shape, streams, tables, index, segments)
+    strides |= {name: t if t is None else own_strides(t) for name, t in {"weight": weight, "bias": bias}.items()}
 
     width, count = x.shape[-1], math.prod(sizes)
     tokens, block, warps = tile_shape(width, x.device)
     return launcher(
-        adaln_kernel, cdiv(count, tokens), x.device, warps,
+        adaln_kernel, cdiv(count, tokens), x.device, {"num_warps": warps},
         strides=Strides(**strides), sizes=conceal(sizes), count=count, rows=rows,
-        weight_offset=float(weight_offset), eps=float(eps),
+        weight_offset=float(weight_offset) or None, eps=float(eps),
         NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, WIDTH=width, TOKENS=tokens, BLOCK=block,
     )  # fmt: skip
-
-
-def _table_strides(table: Tensor) -> Ints:
-    row, batch, column = broadcast_strides(table if table.dim() == 3 else table[:, None], 3)
-    return operand_strides(table, (batch, 0, row, column))

@@ -12,7 +12,7 @@ from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints, broadcast_strides, table_view
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
 from interfuse.backends.triton.rows import select_row, selector
-from interfuse.backends.triton.tiles import await_inputs, conceal, load, operand_strides, store, token_tile
+from interfuse.backends.triton.tiles import conceal, load, operand_strides, own_strides, store, token_tile
 
 
 class Strides(NamedTuple):
@@ -62,15 +62,17 @@ def _half_columns(HEAD: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_pairs(pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.tensor, HEAD: tl.constexpr, ONCE: tl.constexpr) -> tl.tuple:
+def _load_pairs(pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
     """The first and the second channel of each pair, as [tokens, heads, pairs]."""
     if HEAD.interleaved:
         columns = tl.arange(0, 2 * HEAD.block)[None, None, :]
-        tile = load(pointer, strides, at, columns, mask & (columns < HEAD.dim), ONCE)
+        tile = load(pointer, strides, at, columns, mask & (columns < HEAD.dim))
         return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], HEAD.block, 2)))
     else:
         first, second, has_first, has_second = _half_columns(HEAD)
-        return load(pointer, strides, at, first, mask & has_first, ONCE), load(pointer, strides, at, second, mask & has_second, ONCE)
+        return load(pointer, strides, at, first, mask & has_first), load(
+            pointer, strides, at, second, mask & has_second
+        )
 
 
 @triton.jit
@@ -114,11 +116,11 @@ def _load_heads(
     a_weight, b_weight = 1.0, 1.0
     if weight is not None:
         a_weight, b_weight = _load_pairs(
-            weight, strides.weight, (at[2],), exists if NORM == "across_heads" else True, HEAD, False
+            weight, strides.weight, (at[2],), exists if NORM == "across_heads" else True, HEAD
         )
         a_weight, b_weight = a_weight + weight_offset, b_weight + weight_offset
     # Triton computes in the register layout of the last load. Any other would send x through shared memory.
-    a, b = _load_pairs(x, strides.x, at, exists & live, HEAD, True)
+    a, b = _load_pairs(x, strides.x, at, exists & live, HEAD)
     return a, b, a_weight, b_weight
 
 
@@ -148,7 +150,7 @@ def rope_kernel(
     q_strides: tl.tuple, k_strides: tl.tuple, table: tl.tuple, rows: tl.tuple, sizes: tl.tuple, count: tl.tensor,
     weight_offset: tl.tensor, eps: tl.tensor,
     Q_COUNT: tl.constexpr, K_COUNT: tl.constexpr, HEAD: tl.constexpr, NORM: tl.constexpr, PER_HEAD: tl.constexpr,
-    TOKENS: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, GROUPS: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = rotate(rms_norm(x) * (weight + weight_offset)), for x = q and x = k."""
     q_strides, k_strides, table = q_strides, k_strides, table
@@ -160,7 +162,6 @@ def rope_kernel(
         batch, token, live = batch[:, :, None], token[:, :, None], live[:, :, None]
     q_at = (batch, token, group * Q_HEADS + tl.arange(0, Q_HEADS)[None, :, None])
     k_at = (batch, token, group * K_HEADS + tl.arange(0, K_HEADS)[None, :, None])
-    await_inputs(EARLY)
 
     row, valid, matrix = token, True, None
     if positions is not None:
@@ -181,19 +182,28 @@ def rope_kernel(
         _finish_heads(k_tile, matrix, valid, k_out, k_strides, k_at, live, eps, K_COUNT, HEAD, NORM)
 
 
-def tile_shape(q_heads: int, k_heads: int, block: int, across_heads: bool, device: torch.device) -> tuple[int, int, int]:
-    """Tokens and heads of a program's tile, and its warps."""
-    heads = next_power_of_2(max(q_heads, k_heads))
+def tile_shape(count: int, block: int, across_heads: bool, device: torch.device) -> tuple[int, int, int]:
+    """Tokens and heads of a program's tile, and its warps, for `count` heads of `block` pairs.
+
+    Small programs are fastest on an H100: 512 pairs on two warps, with as many heads as can share a row of the table.
+    """
+    heads = next_power_of_2(count)
     if not across_heads:
-        heads = min(heads, max(1, 512 // block))
-    tokens = max(1, 1024 // (heads * block))
-    return tokens, heads, warps_for(tokens * heads * 2 * block, 16, device)
+        heads = min(heads, 8, max(1, 512 // block))
+        while -count % heads > count // 8:  # too many lanes of the last group would idle
+            heads //= 2
+    tokens = max(1, 512 // (heads * block))
+    return (
+        tokens,
+        heads,
+        max(warps_for(1024, 16, device), warps_for(tokens * min(heads, count) * 2 * block, 40, device)),
+    )
 
 
 def _strides(x: Tensor, weight: Tensor | None, out: Tensor, norm: str | None) -> Strides:
     if weight is not None and norm == "across_heads":
         weight = weight.view(x.shape[2:])
-    return Strides(*(t if t is None else operand_strides(t, broadcast_strides(t, t.dim())) for t in (x, weight, out)))
+    return Strides(own_strides(x), None if weight is None else own_strides(weight), own_strides(out))
 
 
 def plan(
@@ -212,11 +222,11 @@ def plan(
     batch, length_of_q, q_heads, dim = q.shape
     k_heads = 0 if k is None else k.shape[2]
     count, block = batch * length_of_q, next_power_of_2(cdiv(dim, 2))
-    tokens, heads, warps = tile_shape(q_heads, k_heads, block, norm == "across_heads", q.device)
+    tokens, heads, warps = tile_shape(max(q_heads, k_heads), block, norm == "across_heads", q.device)
     groups = cdiv(max(q_heads, k_heads), heads)
     q_block, k_block = (next_power_of_2(max(1, cdiv(n, groups))) for n in (q_heads, k_heads))
     return launcher(
-        rope_kernel, cdiv(count, tokens) * groups, q.device, warps,
+        rope_kernel, cdiv(count, tokens) * groups, q.device, {"num_warps": warps},
         q_strides=_strides(q, q_weight, q_out, norm),
         k_strides=None if k is None or k_out is None else _strides(k, k_weight, k_out, norm),
         table=TableStrides(*(t if t is None else table_strides(t) for t in tables)),

@@ -1,12 +1,14 @@
 """Row selection, for modulation and for rotary positions."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from interfuse.backends.layout import Ints, broadcast_strides, sorted_segments
+from interfuse.backends.layout import Ints, broadcast_strides, segment_triples
 from interfuse.backends.triton.launch import next_power_of_2
-from interfuse.backends.triton.tiles import conceal, reveal
+from interfuse.backends.triton.tiles import Operands, conceal, load, operand_strides, reveal, token_layout
 
 
 def selector(index: Tensor | None, segments: Ints | None, row_count: int) -> Ints | None:
@@ -15,9 +17,26 @@ def selector(index: Tensor | None, segments: Ints | None, row_count: int) -> Int
         return conceal((*broadcast_strides(index, 2), row_count))
     if segments is None:
         return None
-    runs = [(start, row) for start, _, row in sorted_segments(segments)]
+    runs = [(start, row) for start, _, row in segment_triples(segments)]
     runs += runs[-1:] * (max(4, next_power_of_2(len(runs))) - len(runs))  # few distinct lengths, few compilations
     return conceal(number for run in runs for number in run)
+
+
+def modulated_layout(
+    shape: Ints, streams: Operands, tables: Operands, index: Tensor | None, segments: Ints | None
+) -> tuple[Ints, dict[str, Any], Ints | None]:
+    """The token axes, each operand's strides and the row selector, for `streams` of `shape` and their modulation."""
+    if index is None and segments is None:
+        return *token_layout(shape, {**streams, **tables}), None
+    strides: dict[str, Any] = dict.fromkeys([*streams, *tables])
+    for name, stream in streams.items():
+        if stream is not None:
+            strides[name] = operand_strides(stream, broadcast_strides(stream, 3))
+    for name, table in tables.items():
+        if table is not None:  # its coordinates are (batch, token, row)
+            row, batch, column = broadcast_strides(table if table.dim() == 3 else table[:, None], 3)
+            strides[name], row_count = operand_strides(table, (batch, 0, row, column)), len(table)
+    return (1, *shape)[-3:-1], strides, selector(index, segments, row_count)
 
 
 @triton.jit
@@ -35,3 +54,21 @@ def select_row(index: tl.tensor, rows: tl.tuple, batch: tl.tensor, token: tl.ten
         row = reveal(row)
         valid = True
     return row, valid
+
+
+@triton.jit
+def with_row(index: tl.tensor, rows: tl.tuple, at: tl.tuple, live: tl.tensor) -> tl.tuple:
+    """A tile's coordinates with its tokens' rows added, and which of those rows exist."""
+    valid = True
+    if rows is not None:
+        row, valid = select_row(index, rows, at[0], at[1], live)
+        at = at + (row,)
+    return at, valid
+
+
+@triton.jit
+def load_rows(
+    table: tl.tensor, strides: tl.tuple, at: tl.tuple, columns: tl.tensor, mask: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    """Modulation for a tile. A row that does not exist reads as NaN, which costs the others nothing."""
+    return load(table, strides, at, columns, mask & valid, tl.where(valid, 0.0, float("nan")))

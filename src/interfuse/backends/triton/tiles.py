@@ -3,7 +3,7 @@
 An operand is a pointer and a tuple of strides. The last stride steps along a row, in elements, so Triton sees when it
 is 1. The others are in bytes, so Triton's test for multiples of 16 tells whether rows can move 16 bytes at a time.
 
-A kernel first assigns each nested tuple of strides to itself: otherwise Triton 3.6 loses its 1s at the next `if` or loop.
+A kernel first assigns each nested tuple of strides to itself, or Triton 3.6 loses its 1s at the next `if` or loop.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from interfuse.backends.layout import Ints, broadcast_strides, merge_axes
 
-STREAM = tl.constexpr("")
+Operands = Mapping[str, Tensor | None]
 
 
 def operand_strides(tensor: Tensor, strides: Ints) -> Ints:
@@ -23,7 +23,11 @@ def operand_strides(tensor: Tensor, strides: Ints) -> Ints:
     return *(stride * tensor.element_size() for stride in strides[:-1]), strides[-1]
 
 
-def token_layout(shape: Ints, operands: Mapping[str, Tensor | None]) -> tuple[Ints, dict[str, Any]]:
+def own_strides(tensor: Tensor) -> Ints:
+    return operand_strides(tensor, broadcast_strides(tensor, tensor.dim()))
+
+
+def token_layout(shape: Ints, operands: Operands) -> tuple[Ints, dict[str, Any]]:
     """The fewest token axes that describe operands broadcast to `shape`, and each one's strides along them."""
     present = {name: tensor for name, tensor in operands.items() if tensor is not None}
     strides = [broadcast_strides(tensor, len(shape)) for tensor in present.values()]
@@ -45,14 +49,6 @@ def reveal(concealed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """Must come before any memory access of a kernel that may be scheduled while the one before it still runs."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def token_tile(block: tl.tensor, count: tl.tensor, sizes: tl.tuple, TOKENS: tl.constexpr) -> tl.tuple:
     """The coordinates of a block's tokens, each a scalar or [TOKENS, 1], and which of these tokens exist."""
     token = block.to(count.dtype) * TOKENS
@@ -60,7 +56,7 @@ def token_tile(block: tl.tensor, count: tl.tensor, sizes: tl.tuple, TOKENS: tl.c
     if TOKENS > 1:
         token += tl.arange(0, TOKENS)[:, None]
         live = token < count
-    coordinates = ()
+    coordinates = ()  # type: tl.tuple
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         size = reveal(sizes[axis])
         coordinates = (token % size,) + coordinates
@@ -80,10 +76,10 @@ def locate(pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns
 @triton.jit
 def load(
     pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns: tl.tensor, mask: tl.tensor,
-    ONCE: tl.constexpr = False,
-) -> tl.tensor:
-    """A tile in fp32, zero where masked."""
-    return tl.load(locate(pointer, strides, coordinates, columns), mask, other=0, eviction_policy=STREAM if ONCE else "").to(tl.float32)
+    other: tl.tensor = 0.0,
+) -> tl.tensor:  # fmt: skip
+    """A tile in fp32, with `other` where it is masked."""
+    return tl.load(locate(pointer, strides, coordinates, columns), mask, other).to(tl.float32)
 
 
 @triton.jit

@@ -1,25 +1,23 @@
-"""Back-end choice, torch op registration, and the cheap path for repeated calls.
+"""An op: its checks, its registration with torch, and its plans.
 
-The first call with given shapes, strides, dtypes and options is checked and planned. Later ones look the plan up,
-allocate and launch.
+The first call with given shapes, strides, dtypes and options is checked and planned. Later ones find that plan.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd.graph import increment_version
+from torch._C import _len_torch_dispatch_stack as dispatch_modes
 from torch.compiler import is_compiling
 
 from interfuse import backends
-from interfuse.overlap import overlap_guard
+from interfuse.dispatch.overlap import overlap_check
+from interfuse.dispatch.plan import Plan, Tensors, make_plan
 
-Tensors = tuple[Tensor | None, ...]
-Plan = Callable[[Tensors, Tensors], Any]
+Options = tuple[Any, ...]
 
 MAX_PLANS = 1024  # per op, so that memory stays flat however many lengths a server sees
 
@@ -54,6 +52,7 @@ class Op:
     """A computation that fills its outputs, registered as `torch.ops.interfuse.<name>`.
 
     `check(*inputs, *options)` raises for bad arguments and describes each output, with None for one not produced.
+    `composite(*inputs, *outputs, *options)` does the job with other ops, where a back end declines it.
     """
 
     def __init__(
@@ -63,9 +62,11 @@ class Op:
         outputs: tuple[str, ...],
         options: str,
         check: Callable[..., tuple[Output | None, ...]],
+        composite: Callable[..., None] | None = None,
     ) -> None:
-        self.name, self.inputs, self.outputs, self.check = name, inputs, outputs, check
-        self.plans: dict[object, Plan] = {}
+        self.name, self.inputs, self.outputs, self.check, self.composite = name, inputs, outputs, check, composite
+        self.plans: dict[object, tuple[Plan, ...]] = {}
+        self.plan_count = 0
         read = [f"Tensor? {name}" for name in inputs]
         written = [f"Tensor(a{slot}!)? {name}" for slot, name in enumerate(outputs)]
         _library.define(f"{name}({', '.join([*read, *written, options])}) -> ()")
@@ -73,69 +74,76 @@ class Op:
         torch.library.register_fake(f"interfuse::{name}", lambda *arguments: None, lib=_library)
         self.registered = getattr(torch.ops.interfuse, name).default
 
-    def __call__(self, inputs: Tensors, outs: Tensors, options: tuple[Any, ...]) -> Any:
-        """Run the op and return its outputs. Those of `outs` that are None are allocated."""
-        if not is_compiling():
+    def run(self, tensors: Tensors, options: Options, dispatched: bool = False) -> Any:
+        """Take the inputs and then the outputs, allocate those outputs that are None, and return them all."""
+        if dispatched or not is_compiling():
             try:
-                signature = _signature(inputs + outs, options)
-                plan = self.plans.get(signature)
-            except (AttributeError, TypeError, RuntimeError):
-                pass  # a symbolic shape, or a bad argument, which the checks name
+                key = options, tensors[0].numel(), _forced.get(), is_grad_enabled(), dispatch_modes()
+                plans = self.plans.get(key, ())
+            except (AttributeError, TypeError):
+                pass  # a symbolic size, or a bad argument, which the checks name
             else:
-                if plan is not None:
-                    return plan(inputs, outs)
-                if _are_plain(inputs + outs):
-                    return self._plan_and_run(signature, inputs, outs, options)
+                for plan in plans:
+                    if results := plan(tensors):
+                        return results
+                if dispatched or _are_plain(tensors):
+                    return self._plan_and_run(key, tensors, options)
         # Through torch's dispatcher, which is all that torch.compile and tensor subclasses can see.
-        _, results = self._prepare(inputs, outs, options)
-        self.registered(*inputs, *results, *options)
+        _, results = self._prepare(tensors, options)
+        self.registered(*tensors[: len(self.inputs)], *results, *options)
         return results
 
     def _run_registered(self, *arguments: Any) -> None:
-        split, end = len(self.inputs), len(self.inputs) + len(self.outputs)
+        end = len(self.inputs) + len(self.outputs)
         options = tuple([tuple(option) if isinstance(option, list) else option for option in arguments[end:]])
-        signature = _signature(arguments[:end], options)
-        if plan := self.plans.get(signature):
-            plan(arguments[:split], arguments[split:end])
-        else:
-            self._plan_and_run(signature, arguments[:split], arguments[split:end], options)
+        self.run(arguments[:end], options, dispatched=True)
 
-    def _plan_and_run(self, signature: object, inputs: Tensors, outs: Tensors, options: tuple[Any, ...]) -> Tensors:
-        outputs, results = self._prepare(inputs, outs, options)
-        produced = [result for result in results if result is not None]
-        backend = backends.choose(produced[0].device, _forced.get())
-        kernel: backends.Kernel = lambda tensors, addresses: None  # noqa: E731
-        if any(result.numel() for result in produced):
-            kernel = backends.plan(backend, self.name, *inputs, *results, *options)
+    def _plan_and_run(self, key: object, given: Tensors, options: Options) -> Tensors:
+        outputs, results = self._prepare(given, options)
+        tensors = given[: len(self.inputs)] + results
+        addresses = tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+        written = {
+            slot: output.replaces
+            for slot, output in enumerate(outputs, len(self.inputs))
+            if output and given[slot] is not None
+        }
+        check_overlap = overlap_check(given, self.inputs + self.outputs, written) if written else None
+        if check_overlap is not None:
+            check_overlap(addresses)
+            torch.autograd.graph.increment_version([given[slot] for slot in written])
+        kernel = self._kernel(tensors, options)
+        kernel(tensors, addresses)
 
-        slots = range(len(inputs), len(inputs) + len(outs))
-        given = {slot: output.replaces for slot, output, out in zip(slots, outputs, outs) if output and out is not None}
-        fresh = [(slot, _allocator(t)) for slot, t in zip(slots, results) if t is not None and slot not in given]
-        guard = overlap_guard(inputs + outs, self.inputs + self.outputs, given) if given else None
-
-        def plan(inputs: Tensors, outs: Tensors, fresh: list[tuple[int, Callable[[], Tensor]]] = fresh) -> Tensors:
-            tensors: list[Any] = [*inputs, *outs]
-            for slot, allocate in fresh:
-                tensors[slot] = allocate()
-            addresses = [0 if t is None else t.data_ptr() for t in tensors]
-            if guard is not None:
-                guard(addresses)
-                increment_version([tensors[slot] for slot in given])
-            kernel(tensors, addresses)
-            return tuple(tensors[slots.start :])
-
-        plan(inputs, results, [])
-        if len(self.plans) >= MAX_PLANS:
-            self.plans.clear()
-        self.plans[signature] = plan
+        if self.plan_count >= MAX_PLANS:
+            self.forget_plans()
+        self.plans[key] = (make_plan(given, results, kernel, check_overlap), *self.plans.get(key, ()))
+        self.plan_count += 1
         return results
 
-    def _prepare(self, inputs: Tensors, outs: Tensors, options: tuple[Any, ...]) -> tuple[tuple[Output | None, ...], Tensors]:
+    def forget_plans(self) -> None:
+        self.plans, self.plan_count = {}, 0
+
+    def _kernel(self, tensors: Tensors, options: Options) -> backends.Kernel:
+        backend = backends.choose(tensors[0].device, _forced.get())
+        if not any(result is not None and result.numel() for result in tensors[len(self.inputs) :]):
+            return lambda tensors, addresses: None
+        kernel, composite = backends.plan(backend, self.name, *tensors, *options), self.composite
+        if composite is None:
+            return kernel
+
+        def kernel_or_composite(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+            if kernel(tensors, addresses) is NotImplemented:
+                composite(*tensors, *options)
+
+        return kernel_or_composite
+
+    def _prepare(self, tensors: Tensors, options: Options) -> tuple[tuple[Output | None, ...], Tensors]:
         """Check everything but addresses, and allocate the outputs that were not given."""
+        inputs, outs = tensors[: len(self.inputs)], tensors[len(self.inputs) :]
         lead = inputs[0]
         if lead is None:
             raise TypeError(f"{self.inputs[0]} must be a tensor, got None")
-        for name, tensor in zip(self.inputs + ("out",) * len(outs), inputs + outs, strict=True):
+        for name, tensor in zip(self.inputs + ("out",) * len(outs), tensors, strict=True):
             if tensor is None:
                 continue
             if not isinstance(tensor, Tensor):
@@ -164,25 +172,10 @@ class Op:
         return outputs, tuple(results)
 
 
-def _signature(tensors: Tensors, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Everything that checks and plans may depend on."""
-    layouts = [
-        t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg())
-        for t in tensors
-    ]
-    return options, _forced.get(), is_grad_enabled(), *layouts
-
-
 def _are_plain(tensors: Tensors) -> bool:
     """Whether each tensor's values lie at its address, and nothing is recording the call."""
-    return not torch.jit.is_tracing() and all(
+    if torch.jit.is_tracing() or dispatch_modes():
+        return False
+    return all(
         t is None or (type(t) in (Tensor, torch.nn.Parameter) and not t.is_meta and not t.is_neg()) for t in tensors
     )
-
-
-def _allocator(like: Tensor) -> Callable[[], Tensor]:
-    shape, strides = tuple(like.shape), like.stride()
-    if like.is_cuda and torch.cuda.device_count() == 1:
-        # What compiled graphs allocate with: it skips torch's dispatcher, and so can only serve the current GPU.
-        return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, like.dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)

@@ -1,6 +1,7 @@
 """Refusing an `out` that shares memory with anything a kernel still has to read or write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -28,7 +29,12 @@ class Footprint(NamedTuple):
 
     def at(self, address: int) -> Any:
         """An array that is never read: NumPy only solves for common addresses."""
-        interface = {"data": (address, True), "shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}"}
+        interface = {
+            "data": (address, True),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.itemsize}",
+        }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def overlaps_itself(self) -> bool:
@@ -40,9 +46,9 @@ class Footprint(NamedTuple):
         return False
 
 
-def overlap_guard(
-    tensors: Sequence[Tensor | None], names: Sequence[str], written: dict[int, Sequence[str]]
-) -> Callable[[Sequence[int]], None]:
+def overlap_check(
+    tensors: Sequence[Tensor | None], names: Sequence[str], written: Mapping[int, Sequence[str]]
+) -> Callable[[tuple[int, ...]], None]:
     """A check of addresses, for calls with tensors laid out like these.
 
     `written` maps the position of each output that the caller gave to the names of the inputs it may be.
@@ -58,7 +64,8 @@ def overlap_guard(
                 harmless = {0} if in_place else set()  # distances; slices of one packed buffer add theirs
                 pairs.append((out, other, -footprints[out].span, footprints[other].span, harmless))
 
-    def guard(addresses: Sequence[int]) -> None:
+    @lru_cache(maxsize=8)  # the allocator hands out the same addresses again and again
+    def check(addresses: tuple[int, ...]) -> None:
         for out, other, low, high, harmless in pairs:
             distance = addresses[out] - addresses[other]
             if low < distance < high and distance not in harmless:
@@ -69,4 +76,4 @@ def overlap_guard(
                     )
                 harmless.add(distance)
 
-    return guard
+    return check

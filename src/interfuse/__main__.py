@@ -1,0 +1,3 @@
+from interfuse.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,33 @@
+"""Every kernel compiles for every target, into the instructions that make it fast."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from interfuse.backends.triton import TARGETS
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_compiles(target):
+    command = [sys.executable, Path(__file__).with_name("offline.py"), target]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert run.returncode == 0, run.stderr[-3000:]
+    found = json.loads(run.stdout)
+    assert all(found["assembly"][name] for name in found["assembly"] if not name.startswith("linear"))
+    assert found["binaries"] == 3
+
+    if target.startswith("sm_"):
+        wide_moves = ["ld.global.v4", "st.global.v4"]
+    else:
+        wide_moves = ["_load_dwordx4", "_store_dwordx4"] if target.startswith("gfx9") else ["_load_b128", "_store_b128"]
+    for name in ("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"):
+        assert all(move in found["assembly"][f"{name}, torch.bfloat16"] for move in wide_moves), name
+    if target == "sm_90":
+        for name in ("linear, swiglu", "linear, gated residual"):
+            assert all(op in found["assembly"][f"{name}, torch.bfloat16"] for op in ("wgmma", "cp.async.bulk.tensor"))
