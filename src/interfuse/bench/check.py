@@ -21,10 +21,10 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
     def indices(count: int) -> Tensor:
-        return torch.randint(count, (2, 9), generator=generator).to(device)
+        return torch.randint(count, (2, 9), generator=generator, device="cpu").to(device)
 
     x, narrow, wide = randn(2, 9, 3000) + 1, randn(2, 9, 40), randn(2, 20000) + 1
     gate, scale, shift = randn(3, 2, 9000).chunk(3, -1)

@@ -19,8 +19,8 @@ from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.rows import modulated_layout, with_row
 from interfuse.backends.triton.tiles import conceal, load, token_tile
 
-# A tile is TOKENS x 2 * HALF. Its halves are stored one by one, which leaves shared memory for a fourth stage; with
-# SwiGLU they are the gate and the up projection of the same columns.
+# A tile is TOKENS x 2 * HALF. Its halves are stored one by one, which leaves shared memory for a fourth stage or a
+# residual; with SwiGLU they are the gate and the up projection of the same columns.
 TOKENS, HALF, DEPTH = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
@@ -59,7 +59,7 @@ def linear_kernel(
     STEP: tl.constexpr = HALF if KIND == "swiglu" else 2 * HALF
     ACROSS: tl.constexpr = (WIDTH + STEP - 1) // STEP
     down = tl.cdiv(count, TOKENS)
-    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=residual is None):
+    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=True):
         top = tile // (BAND * ACROSS) * BAND
         within, height = tile - top * ACROSS, tl.minimum(down - top, BAND)
         block, first = top + within % height, within // height * STEP
@@ -120,7 +120,7 @@ def plan(
 
     sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
     run = launcher(
-        linear_kernel, programs, x.device, {"num_warps": 8, "num_stages": 4},
+        linear_kernel, programs, x.device, {"num_warps": 8, "num_stages": 4 if residual is None else 3},
         gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, KIND=activation, UP_FIRST=up_first,
         LIMIT=torch.finfo(x.dtype).max if saturate else None, WIDTH=width, K=depth, PROGRAMS=programs,
     )  # fmt: skip

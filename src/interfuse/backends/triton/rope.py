@@ -70,9 +70,8 @@ def _load_pairs(pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.te
         return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], HEAD.block, 2)))
     else:
         first, second, has_first, has_second = _half_columns(HEAD)
-        return load(pointer, strides, at, first, mask & has_first), load(
-            pointer, strides, at, second, mask & has_second
-        )
+        a = load(pointer, strides, at, first, mask & has_first)
+        return a, load(pointer, strides, at, second, mask & has_second)
 
 
 @triton.jit
@@ -193,11 +192,8 @@ def tile_shape(count: int, block: int, across_heads: bool, device: torch.device)
         while -count % heads > count // 8:  # too many lanes of the last group would idle
             heads //= 2
     tokens = max(1, 512 // (heads * block))
-    return (
-        tokens,
-        heads,
-        max(warps_for(1024, 16, device), warps_for(tokens * min(heads, count) * 2 * block, 40, device)),
-    )
+    elements = tokens * min(heads, count) * 2 * block
+    return tokens, heads, max(warps_for(1024, 16, device), warps_for(elements, 40, device))
 
 
 def _strides(x: Tensor, weight: Tensor | None, out: Tensor, norm: str | None) -> Strides:
