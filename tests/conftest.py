@@ -18,6 +18,9 @@ if HAS_TRITON and not HAS_GPU:
 
     interpreter_fixes.install()
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers have a core each
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 TORCH_DTYPES = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+TORCH_DTYPES[tl.float8e4nv] = torch.float8_e4m3fn
 
 
 def _convert_float(data, source, target, rounding_mode=None):

@@ -7,6 +7,7 @@ because the interpreter cannot be switched off again.
 import itertools
 import json
 import os
+import re
 import sys
 from contextlib import contextmanager
 from unittest import mock
@@ -19,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 import interfuse as fuse
 from interfuse import backends
+from interfuse.backends import scaled
 from interfuse.backends.triton import launch
 from interfuse.bench.check import calls
 from interfuse.dispatch import Op
@@ -43,7 +45,10 @@ class AbsentGPU:
 @contextmanager
 def compiling_for(target):
     """Yields the list that collects the compiled kernel of each launch."""
-    kernels = []
+    kernels, own_matmul = (
+        [],
+        ["int8", "int8_convrot", *["fp8", "fp8_tensor"] * (target in ("sm_90", "gfx950", "gfx1201"))],
+    )
     run, plan_and_run = triton.JITFunction.run, Op._plan_and_run  # its plans are filed under a key never seen again
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -54,6 +59,8 @@ def compiling_for(target):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "target_of", lambda device: target),
         mock.patch.object(backends, "why_unavailable", lambda name, device: None),
+        mock.patch.object(scaled, "has_format", lambda format, device: format in own_matmul),
+        mock.patch.object(scaled, "torch_serves", lambda *call: False),
         mock.patch.object(Op, "_plan_and_run", lambda self, _, *call: plan_and_run(self, object(), *call)),
         fuse.use_backend("triton"),
     ):
@@ -64,6 +71,8 @@ def assembly(target):
     listing = {}
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for name, call in calls(dtype, torch.device("cpu")).items():
+            if dtype != torch.bfloat16 and re.search(" in(to)? ", name):
+                continue  # the quantizing stores see fp32 whatever was loaded
             with compiling_for(target) as kernels:
                 call()
             listing[f"{name}, {dtype}"] = "".join(
@@ -80,7 +89,7 @@ def binaries_for_many_lengths(target):
             x, index = torch.ones(batch, length, 2, 64, dtype=torch.bfloat16), torch.zeros(batch, length).long()
             fuse.rope(x, x, table, positions=index)
             fuse.adaln(x.flatten(2), rows[:, :batch], rows=[(0, length // 2, 0), (length // 2, length, 1)])
-            fuse.activation(x)
+            fuse.activation(x, rows[0, :batch, None, None, :64], quantize="fp8")
     return len({kernel.hash for kernel in kernels})
 
 

@@ -22,10 +22,10 @@ def test_check_passes(capsys):
 
 
 def test_check_catches_a_wrong_kernel(capsys, monkeypatch):
-    right, noise = fuse.activation, iter(range(10**6))
-    monkeypatch.setattr(fuse, "activation", lambda *args, **kwargs: right(*args, **kwargs) + next(noise) % 2)
+    right, calls = fuse.gated_residual, iter(range(10**6))
+    monkeypatch.setattr(fuse, "gated_residual", lambda *args, **kwargs: right(*args, **kwargs) + next(calls) % 2)
     assert main(["check", "--device", "cpu"]) == 1
-    assert "FAIL  activation, gelu, bfloat16" in capsys.readouterr().out
+    assert "FAIL  gated_residual, bfloat16" in capsys.readouterr().out
 
 
 def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):

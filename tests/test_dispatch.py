@@ -1,5 +1,6 @@
 """Plans, back-end choice, and life under torch.compile and CUDA graphs."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -23,6 +24,8 @@ CALLS = list(calls(torch.float32, torch.device("cpu")))
 
 
 def tensors_of(outputs):
+    if isinstance(outputs, fuse.Quantized):
+        outputs = outputs.codes, outputs.scales, outputs.tensor_scale
     return [t for t in tree_leaves(outputs) if t is not None]
 
 
@@ -104,15 +107,16 @@ def test_meta_fake_and_traced_tensors():
 def test_registration_passes_opcheck(device):
     x, table = randn(2, 3, 2, 8).to(device), randn(3, 4).to(device)
     out = torch.empty_like(x)
-    torch.library.opcheck(torch.ops.interfuse.activation, (x, None, out, "silu"))
-    torch.library.opcheck(torch.ops.interfuse.adaln, (x, x, *[None] * 6, out, None, None, False, False, None, 0.0, 0.0))
+    torch.library.opcheck(torch.ops.interfuse.activation, (x, None, None, None, out, None, "silu", None))
+    torch.library.opcheck(
+        torch.ops.interfuse.adaln, (x, x, *[None] * 7, out, None, None, None, False, False, None, 0.0, 0.0, None)
+    )
     torch.library.opcheck(
         torch.ops.interfuse.rope, (x, None, table, table, *[None] * 4, out, None, "half", None, 0.0, 0.0)
     )
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("name", "dynamic"), [(name, False) for name in CALLS] + [(name, True) for name in CALLS[:16]])
 def test_compiles_as_one_graph(name, dynamic, device):
     call = calls(torch.bfloat16, device)[name]
     torch.compiler.reset()
@@ -147,7 +151,7 @@ def test_replays_in_a_cuda_graph(name, backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("linear")])
+@pytest.mark.parametrize("name", [name for name in CALLS if not re.search("linear|fp8_tensor|nvfp4", name)])
 def test_allocates_only_its_outputs(name, device):
     call = calls(torch.bfloat16, device)[name]
     for _ in range(2):

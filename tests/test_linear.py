@@ -3,19 +3,30 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DTYPES, assert_rounded, guarded, randn
+from torch._subclasses import FakeTensorMode
 
 import interfuse as fuse
-from interfuse.ops.linear import _OP
+from interfuse.backends import scaled
+from interfuse.formats import FORMATS
+from interfuse.ops.linear import _OP, input_format
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 
 
 @pytest.fixture(autouse=True)
-def own_matmul_at_any_size(backend, monkeypatch):
+def own_matmul_at_any_size(backend, monkeypatch, device):
     if backend == "triton":
-        monkeypatch.setattr("interfuse.backends.triton.linear.pays", lambda tiles, programs: True)
+        use_tile(
+            monkeypatch, "HOPPER" if device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0) else "LARGE"
+        )
     yield
     _OP.forget_plans()
+
+
+def use_tile(monkeypatch, name):
+    from interfuse.backends.triton import linear
+
+    monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear, name))
 
 
 def operands(dtype, shape=(2, 75, 72), width=272):
@@ -95,3 +106,78 @@ def test_a_plan_serves_any_address():
     buffer = randn(20 * 72 + 1, dtype=torch.bfloat16)
     for x in (buffer[:-1].view(20, 72), buffer[1:].view(20, 72)):
         assert_close(fuse.linear(x, weight, activation="swiglu"), exact(x, weight, None, "swiglu"), x.dtype)
+
+
+def assert_product(actual, expected):
+    """FP8 tensor cores keep fewer bits of their sums than fp32 does."""
+    assert_rounded(actual, expected, noise=2 * torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_quantized_weight(format, dtype, monkeypatch, backend):
+    if backend == "triton":
+        monkeypatch.undo()  # the usual choice of matmul
+    x, weight, bias = operands(dtype, (2, 37, 256), 128)
+    x[0, 1] = 0
+    packed = fuse.quantize(weight, format)
+    out, meets = fuse.linear(x, packed, bias), input_format(packed, dtype)
+    seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
+    assert out.dtype == dtype and torch.equal(out[0, 1], bias)
+    assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))
+    if meets is None:  # no loss beyond the weight's
+        assert torch.equal(out, fuse.linear(x, packed.dequantize(), bias))
+    given = fuse.quantize(x, format)
+    assert_product(fuse.linear(given, packed), exact(given.dequantize(torch.float32), packed.dequantize(torch.float32)))
+    assert torch.equal(fuse.linear(given, weight), fuse.linear(given.dequantize(), weight))
+
+
+@pytest.mark.parametrize(
+    ("x_format", "format"), [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2]
+)
+@pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", None])
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_quantized_epilogues(x_format, format, tile, activation, backend, monkeypatch, device):
+    if device.type == "cpu":
+        monkeypatch.setattr(scaled, "has_format", lambda format, device: True)
+        monkeypatch.setattr(scaled, "torch_serves", lambda *call: False)
+    elif not scaled.has_format(format, device) or (tile == "HOPPER" and torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("not on this GPU")
+    if backend == "triton":
+        use_tile(monkeypatch, tile)
+    x, weight, bias = operands(torch.bfloat16, (2, 75, 272), 288)
+    x, weight = fuse.quantize(x * randn(2, 75, 1).to(x), x_format), fuse.quantize(weight * randn(288, 1).to(x), format)
+    branch = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias, activation)
+    out, assert_intact = guarded(branch.shape, x.dtype, 8)
+    assert_product(fuse.linear(x, weight, bias, activation=activation, out=out), branch)
+    assert_intact()
+    residual, gate, rows = randn(*branch.shape, dtype=x.dtype), randn(3, branch.shape[-1]), torch.randint(3, (75,))
+    for gates in (gate, gate.to(x.dtype)):
+        out = fuse.linear(x, weight, bias, activation=activation, residual=residual, gate=gates, rows=rows)
+        assert_product(out, oracle.gated_residual(residual, branch, gates, rows))
+
+
+@pytest.mark.huge
+def test_an_int8_output_past_32_bit_offsets(backend):
+    if backend == "reference":
+        pytest.skip("its fp32 product would take 9 GB")
+    x, weight = (
+        fuse.Quantized("int8", (n, 16), torch.bfloat16, torch.ones(n, 16, dtype=torch.int8), torch.ones(n, 1))
+        for n in (32769, 65536)
+    )
+    assert (fuse.linear(x, weight) == 16).all()
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "fp8_block", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("tokens", [4, 200])
+def test_operands_meet_the_shape_rules_of_torchs_scaled_matmul(format, tokens, monkeypatch, device):
+    """The only check of the Blackwell formats that other hardware can make."""
+    operands = [fuse.quantize(randn(rows, 384), format) for rows in (tokens, 144)]
+    checked, matmul = [], torch._scaled_mm_v2
+    monkeypatch.setattr(torch, "_scaled_mm_v2", lambda *args, out: checked.append(matmul(*args).shape))
+    with FakeTensorMode() as mode:
+        x, weight = (
+            [t if t is None else mode.from_tensor(t) for t in (q.codes, q.scales, q.tensor_scale)] for q in operands
+        )
+        scaled.scaled_matmul(format, x, weight, None, torch.empty(tokens, 144, dtype=torch.bfloat16))
+    assert checked == [(tokens, 144)]

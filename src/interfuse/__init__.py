@@ -2,13 +2,16 @@
 
 from interfuse.adapters import Report, accelerate, restore
 from interfuse.dispatch import use_backend
-from interfuse.ops.activation import activation
+from interfuse.ops.activation import activation, quantize
+from interfuse.ops.quantized import Quantized
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
 from interfuse.ops.linear import linear
 from interfuse.ops.rope import rms_rope, rope
 from interfuse.ops.rope_table import RopeTable
 
 __all__ = [
+    "Quantized",
+    "quantize",
     "Report",
     "RopeTable",
     "accelerate",

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from interfuse import backends
-from interfuse.bench import check, model_cases, models, op_cases, ops, output, peers
+from interfuse.bench import check, model_cases, models, op_cases, ops, output, peers, quantized_cases
 from interfuse.bench.results import CEILING, COMPILED, EAGER, Result
 
-SUITES = ("ops", "tiny", "random", "models")
+SUITES = ("ops", "tiny", "stores", "linears", "random", "models")
 CPU_SHRINK = 16
 PACKAGES = ("interfuse", "torch", "triton", "diffusers", "transformers", "comfy-kitchen", "flashinfer-python", "sglang")
 
@@ -69,6 +69,8 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
     suites = {
         "ops": op_cases.standard_cases(shrink),
         "tiny": op_cases.tiny_cases(),
+        "stores": quantized_cases.store_cases(shrink),
+        "linears": quantized_cases.linear_cases(shrink),
         "random": op_cases.random_cases(arguments.count, arguments.seed, shrink),
     }
 
@@ -76,7 +78,7 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         return models.run(model_cases.build(name, device, dtype, shrink), device, arguments.skip)
 
-    for suite in arguments.suites or ("ops", "tiny", "models"):
+    for suite in arguments.suites or [name for name in SUITES if name != "random"]:
         if suite == "models":
             yield from ((name, partial(run_model, name)) for name in model_cases.MODELS)
         else:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 import interfuse as fuse
+from interfuse.bench.formulas import as_list
+
+CHECKED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8", "int8_convrot", "mxfp8", "nvfp4")
 
 
 class Outcome(NamedTuple):
     name: str
-    error: float  # the worst element's distance from the reference, as a share of what rounding allows
     failure: str | None
 
 
@@ -36,7 +38,8 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     processors = torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
     count, width = 128 * processors - 5, 248
     tokens, weight, halves = randn(count, 72), randn(2 * width, 72) / 8, [(0, 99, 1), (99, count, 0)]
-    return {
+    rotatable, square = randn(2, 9, 768), randn(144, 768) / 28
+    cases = {
         "residual_adaln, indexed": partial(
             fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=x[0, 0], rows=indices(3)
         ),
@@ -55,10 +58,21 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
             fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
         ),
     }  # fmt: skip
+    for format in CHECKED_FORMATS:
+        cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
+        cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
+        cases[f"linear in {format}"] = partial(_quantized_linear, rotatable, square, square[:, 0].clone(), format)
+    return cases
+
+
+def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor, format: str) -> Tensor:
+    return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
 
 
 def _flat(outputs: Any) -> Tensor:
-    tensors = [outputs] if isinstance(outputs, Tensor) else [out for out in outputs if out is not None]
+    tensors = [
+        out.dequantize() if isinstance(out, fuse.Quantized) else out for out in as_list(outputs) if out is not None
+    ]
     return torch.cat([out.flatten().float().cpu() for out in tensors])
 
 
@@ -74,11 +88,17 @@ def run(device: torch.device, backend: str) -> Iterator[Outcome]:
                 with fuse.use_backend(backend):
                     actual = _flat(call())
             except Exception as error:
-                yield Outcome(label, float("nan"), f"{type(error).__name__}: {error}")
+                yield Outcome(label, f"{type(error).__name__}: {error}")
                 continue
-            # Two right results can round to neighbouring values, after sums that differ by fp32 noise.
-            # The reference's linear also rounds its product.
-            eps = torch.finfo(dtype).eps
-            allowed = eps * expected.abs() + (1e-5 + eps * name.startswith("linear")) * expected.abs().max()
-            worst = ((actual - expected).abs() / allowed).max().item()
-            yield Outcome(label, worst, None if worst <= 1 else "differs from the reference")
+            yield Outcome(label, None if _agrees(name, dtype, actual, expected) else "differs from the reference")
+
+
+def _agrees(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> bool:
+    """Two right results can round to neighbouring values, after sums that differ by fp32 noise."""
+    eps, error, largest = torch.finfo(dtype).eps, (actual - expected).abs(), expected.abs().max()
+    if name.startswith("linear"):  # the reference rounds the product too, and FP8 tensor cores keep short sums
+        return bool((error <= (2 * eps + (4e-3 if "fp8" in name else 1e-5)) * largest).all())
+    close = error <= eps * expected.abs() + 1e-5 * largest
+    if " into " in name:  # a value that rounds the other way may take the next code, or move its neighbours' scale
+        return bool((close | (error <= 2e-3 * largest)).float().mean() > 0.9 and error.norm() < 0.01 * expected.norm())
+    return bool(close.all())

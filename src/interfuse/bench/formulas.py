@@ -1,5 +1,7 @@
 """Each op as model code writes it. These are the eager and compiled contenders and, given float64, the exact result."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,3 +47,15 @@ def add_gated(x: Tensor, branch: Tensor, gate: Tensor, rows: Tensor | Segments) 
 def activate(x: Tensor, up: Tensor | None, kind: str) -> Tensor:
     y = F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
     return y if up is None else y * up
+
+
+def quantize_rows(x: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """Codes and a scale per row, in "fp8" or "int8"."""
+    largest = 448 if format == "fp8" else 127
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / largest
+    scaled = (x.float() / scales).clamp(-largest, largest)
+    return scaled.to(torch.float8_e4m3fn) if format == "fp8" else scaled.round().to(torch.int8), scales
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, (list, tuple)) else [results]

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interfuse import Quantized
 from interfuse.bench import peers
+from interfuse.bench.formulas import as_list
 from interfuse.bench.op_cases import Case
 from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
 from interfuse.bench.timing import Call, device_time, input_sets, wall_time
@@ -24,10 +26,14 @@ def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs]
     def compiled(inputs: Inputs) -> Call:
         return partial(torch.compile(case.formula, fullgraph=True, dynamic=False), inputs)
 
-    contenders = {OURS: case.ours, ONE_LAUNCH if case.wall else CEILING: ceiling}
-    contenders[EAGER] = lambda inputs: partial(case.formula, inputs)
-    rivals = {name: bind for name, bind in case.peers.items() if device.type == "cuda" and peers.installed(name)}
-    return contenders | {COMPILED: compiled} | rivals
+    contenders = {OURS: case.ours}
+    if case.flops is None:
+        contenders[ONE_LAUNCH if case.wall else CEILING] = ceiling
+    if case.formula is not None:
+        contenders |= {EAGER: lambda inputs: partial(case.formula, inputs), COMPILED: compiled}
+    return contenders | {
+        name: bind for name, bind in case.peers.items() if device.type == "cuda" and peers.installed(name)
+    }
 
 
 def _draw(case: Case, device: torch.device, seed: int) -> Inputs:
@@ -37,13 +43,21 @@ def _draw(case: Case, device: torch.device, seed: int) -> Inputs:
 
 
 def _tensors(outputs: Any) -> list[Tensor]:
-    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    """With quantized results, ours or a pair of codes and scales, expanded."""
+    return [
+        out.dequantize(torch.float32)
+        if isinstance(out, Quantized)
+        else out[0].float() * out[1]
+        if isinstance(out, tuple)
+        else out
+        for out in as_list(outputs)
+    ]
 
 
 def _errors(case: Case, call: Call, inputs: Inputs) -> tuple[float, float]:
     """The largest and the mean distance from the formula in float64."""
     wide = {name: v.double() if torch.is_tensor(v) and v.is_floating_point() else v for name, v in vars(inputs).items()}
-    exact = _tensors(case.formula(Inputs(**wide)))  # first, as the call may work in place
+    exact = _tensors((case.exact or case.formula)(Inputs(**wide)))  # first, as the call may work in place
     errors = [(out.reshape(want.shape) - want).abs() for out, want in zip(_tensors(call()), exact, strict=True)]
     return max(e.max().item() for e in errors), sum(e.sum().item() for e in errors) / sum(e.numel() for e in errors)
 
@@ -64,7 +78,7 @@ def _measure(case: Case, bind: Callable[[Inputs], Call], device: torch.device, a
 
 @torch.inference_mode()
 def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collection[str] = ()) -> Result:
-    result = Result(case.name, None if case.wall else case.bytes_moved)
+    result = Result(case.name, None if case.wall or case.flops else case.bytes_moved, case.flops)
     torch.compiler.reset()  # cases share their formulas' code, and would use up its recompile limit
     for name, bind in _contenders(case, device).items():
         if name in skip:

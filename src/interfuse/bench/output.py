@@ -25,6 +25,7 @@ def _cells(result: Result, found: Measurement) -> dict[str, str]:
             1e3 if seconds and seconds > 5e-3 else 1e6,
         ),
         "GB/s": (_ratio(result.bytes_moved, seconds), "{:.0f}", 1e-9),
+        "TFLOP/s": (_ratio(result.flops, seconds), "{:.0f}", 1e-12),
         "of ceiling": (_ratio(result.seconds(CEILING), seconds), "{:.0%}", 1),
         "our speed-up": (
             _ratio(seconds, result.seconds(OURS)),

@@ -1,6 +1,7 @@
 """Other libraries' kernels for the op benchmarks. Each is given its operands in the form that it likes best."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace as Inputs
@@ -19,6 +20,7 @@ PACKAGES = {
     "unfused": "comfy_kitchen",
     "SGLang": "sglang",
     "FlashInfer": "flashinfer",
+    "torch matmul": "torch",
 }
 DIFFERENT_JOB = "different job"  # set on a call whose result is not the case's, so that no error is reported for it
 
@@ -105,3 +107,44 @@ def adaln(op: str, split: int | None, rms: bool) -> Peers:
     if op == "adaln":
         return {"comfy-kitchen": kitchen} | ({} if split is None else {"SGLang": sglang_select})
     return {"SGLang": sglang_indexed} if op == "residual_adaln" and split is None and rms else {}
+
+
+def quantizing(op: str, format: str, formula: Any, sglang_producer: Callable[[Inputs], Call] | None) -> Peers:
+    """The fastest producer that a peer has, or else eager code, and then a peer's quantizer."""
+
+    def kitchen(i: Inputs) -> Call:
+        module = import_module("comfy_kitchen")
+        produce = sglang_producer(i) if sglang_producer and installed("SGLang") else lambda: formula(i)
+
+        def call() -> object:
+            x = formulas.as_list(produce())[-1].flatten(0, -2)
+            return module.quantize_nvfp4(x, i.tensor_scale) if format == "nvfp4" else module.quantize_int8_rowwise(x)
+
+        return _timed_only(call)
+
+    def sglang_swiglu(i: Inputs) -> Call:
+        packed = torch.cat((i.x, i.up), -1)[None]
+        return _timed_only(partial(_sglang().fused_packed_swiglu_fp8_rowwise, packed))
+
+    if format in ("nvfp4", "int8"):
+        return {"comfy-kitchen": kitchen}
+    return {"SGLang": sglang_swiglu} if (op, format) == ("activation", "fp8") else {}
+
+
+def matmul(format: str | None, activation: str | None) -> Peers:
+    def torch_alone(i: Inputs) -> Call:
+        """The product and nothing else: no activation, and for INT8 no scales."""
+        if format not in ("fp8", "int8"):
+            return _timed_only(partial(torch.mm, i.x, i.weight.T))
+        (x, x_scales), (weight, scales) = (formulas.quantize_rows(t, format) for t in (i.x, i.weight))
+        if format == "int8":
+            return _timed_only(partial(torch._int_mm, x, weight.T))
+        return _timed_only(
+            partial(torch._scaled_mm, x, weight.T, x_scales, scales.T, out_dtype=i.x.dtype, use_fast_accum=True)
+        )
+
+    def kitchen(i: Inputs) -> Call:
+        """It quantizes x itself."""
+        return partial(import_module("comfy_kitchen").int8_linear, i.x, *formulas.quantize_rows(i.weight, "int8"))
+
+    return {"torch matmul": torch_alone} | ({"comfy-kitchen": kitchen} if format == "int8" and not activation else {})

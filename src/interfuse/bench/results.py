@@ -19,6 +19,7 @@ class Measurement:
 class Result:
     name: str
     bytes_moved: int | None = None
+    flops: int | None = None
     contenders: dict[str, Measurement] = field(default_factory=dict)
 
     def seconds(self, contender: str) -> float | None:

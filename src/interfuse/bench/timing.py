@@ -46,7 +46,7 @@ def device_time(calls: Sequence[Call], device: torch.device) -> float:
 
     if device.type != "cuda":
         return wall_time(take_turns, device) / len(calls)
-    rounds = -(-16 // len(calls))
+    rounds = -(-16 // len(calls)) if wall_time(take_turns, device, repeats=1) < 2e-3 else 1
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(rounds):

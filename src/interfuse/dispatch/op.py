@@ -43,9 +43,11 @@ class Output(NamedTuple):
     like: Tensor  # gives the dtype and device
     shape: Sequence[int] | None  # contiguous in this shape; None keeps the shape and axis order of `like`
     replaces: tuple[str, ...]  # the inputs that it may overwrite
+    dtype: torch.dtype | None = None  # if not that of `like`
+    packed: bool = False  # it has a byte layout of its own, so a given `out` must be contiguous
 
     def allocate(self) -> Tensor:
-        return torch.empty_like(self.like) if self.shape is None else self.like.new_empty(self.shape)
+        return torch.empty_like(self.like) if self.shape is None else self.like.new_empty(self.shape, dtype=self.dtype)
 
 
 class Op:
@@ -166,8 +168,11 @@ class Op:
             if output is None:
                 raise ValueError(f"out holds a tensor for {name}, which this call does not produce")
             shape = tuple(output.like.shape if output.shape is None else output.shape)
-            if tuple(out.shape) != shape or out.dtype != output.like.dtype:
-                raise ValueError(f"out must be {output.like.dtype} {shape}, got {out.dtype} {tuple(out.shape)}")
+            dtype = output.dtype or output.like.dtype
+            if tuple(out.shape) != shape or out.dtype != dtype:
+                raise ValueError(f"out must be {dtype} {shape}, got {out.dtype} {tuple(out.shape)}")
+            if output.packed and not out.is_contiguous():
+                raise ValueError(f"the {name} of out must be contiguous, got strides {out.stride()}")
             results.append(out)
         return outputs, tuple(results)
 

@@ -1,9 +1,13 @@
 """Residual, norm and modulation: three views of one op whose every stage is optional."""
 
+from typing import Any
+
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
 from interfuse.ops.checks import check_choice, check_dtype, check_norm_numbers, check_shape, out_pair
+from interfuse.formats import ROW_MAX
+from interfuse.ops.quantized import Quantized, needs_first_pass, out_parts, scale_from, stored_outputs
 from interfuse.ops.rows import Rows, check_rows, split_rows
 
 
@@ -18,8 +22,10 @@ def adaln(
     weight_offset: float = 0.0,
     eps: float = 1e-6,
     rows: Rows = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    quantize: str | None = None,
+    tensor_scale: Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Any:
     """`(norm(x) * (weight + weight_offset) + bias) * (1 + scale) + shift`, in fp32, rounded once to the dtype of x.
 
     Args:
@@ -29,11 +35,18 @@ def adaln(
         weight, bias: `[D]`. Without a weight, `weight_offset` is not used.
         rows: the row that each token uses: an integer tensor `[S]` or `[B, S]`, or `(start, stop, row)` segments
             that cover every token once.
+        quantize, tensor_scale: return the rounded result as a `Quantized`; see `interfuse.quantize`.
         out: where to write. It may be x, or a slice of a larger buffer.
     """
     index, segments = split_rows(rows)
-    tensors = (x, None, None, scale, shift, weight, bias, index, None, out)
-    return _OP.run(tensors, (segments, False, True, norm, weight_offset, eps))[1]
+    if quantize is None:
+        tensors = (x, None, None, scale, shift, weight, bias, index, tensor_scale, None, out, None)
+        return _OP.run(tensors, (segments, False, True, norm, weight_offset, eps, None))[1]
+    inputs, options = (
+        (x, None, None, scale, shift, weight, bias, index),
+        (segments, False, True, norm, weight_offset, eps),
+    )
+    return _quantized(inputs, options, quantize, tensor_scale, None, out)[1]
 
 
 def gated_residual(
@@ -56,8 +69,8 @@ def gated_residual(
     if branch is None:
         raise TypeError("branch must be a tensor, got None")
     index, segments = split_rows(rows)
-    tensors = (x, branch, gate, None, None, None, None, index, out, None)
-    return _OP.run(tensors, (segments, saturate, False, None, 0.0, 0.0))[0]
+    tensors = (x, branch, gate, None, None, None, None, index, None, out, None, None)
+    return _OP.run(tensors, (segments, saturate, False, None, 0.0, 0.0, None))[0]
 
 
 def residual_adaln(
@@ -74,25 +87,48 @@ def residual_adaln(
     eps: float = 1e-6,
     rows: Rows = None,
     saturate: bool = False,
-    out: tuple[Tensor | None, Tensor | None] | None = None,
-) -> tuple[Tensor, Tensor]:
+    quantize: str | None = None,
+    tensor_scale: Tensor | None = None,
+    out: tuple[Tensor | None, Tensor | Quantized | None] | None = None,
+) -> tuple[Tensor, Any]:
     """`x = gated_residual(x, branch, gate)` and then `h = adaln(x, scale, shift)`, in one pass. Returns `(x, h)`.
 
-    The norm reads the rounded x. `out` is a pair, and either of its tensors may be x, branch or None.
+    The norm reads the rounded x, and `quantize` applies to h.
+    `out` is a pair, and either of its tensors may be x, branch or None.
     """
     if branch is None:
         raise TypeError("branch must be a tensor, got None")
     index, segments = split_rows(rows)
     x_out, h_out = (None, None) if out is None else out_pair(out)
-    tensors = (x, branch, gate, scale, shift, weight, bias, index, x_out, h_out)
-    return _OP.run(tensors, (segments, saturate, True, norm, weight_offset, eps))
+    if quantize is None:
+        tensors = (x, branch, gate, scale, shift, weight, bias, index, tensor_scale, x_out, h_out, None)
+        return _OP.run(tensors, (segments, saturate, True, norm, weight_offset, eps, None))[:2]
+    inputs = (x, branch, gate, scale, shift, weight, bias, index)
+    return _quantized(
+        inputs, (segments, saturate, True, norm, weight_offset, eps), quantize, tensor_scale, x_out, h_out
+    )
+
+
+def _quantized(
+    inputs: tuple[Any, ...], options: tuple[Any, ...], format: str, tensor_scale: Tensor | None, x_out: Any, h_out: Any
+) -> tuple[Tensor, Quantized]:
+    x, outs, new_x = inputs[0], out_parts(h_out, format), None
+    if needs_first_pass(format, tensor_scale):
+        new_x, _, row_max = _OP.run((*inputs, None, x_out, None, None), (*options, ROW_MAX))
+        tensor_scale = scale_from(row_max, format)
+        if new_x is not None:  # the residual is done, so the second pass only reads it
+            modulated = inputs[3] is not None or inputs[4] is not None
+            inputs, x_out = (new_x, None, None, *inputs[3:7], inputs[7] if modulated else None), None
+            options = options if modulated else (None, *options[1:])
+    x_out, codes, scales = _OP.run((*inputs, tensor_scale, x_out, *outs), (*options, format))
+    return x_out if new_x is None else new_x, Quantized(format, tuple(x.shape), x.dtype, codes, scales, tensor_scale)
 
 
 def _check(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, scale: Tensor | None, shift: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, rows: Tensor | None,
+    weight: Tensor | None, bias: Tensor | None, rows: Tensor | None, tensor_scale: Tensor | None,
     segments: tuple[int, ...] | None, saturate: bool, modulates: bool, norm: str | None, weight_offset: float,
-    eps: float,
+    eps: float, format: str | None,
 ) -> tuple[Output | None, ...]:  # fmt: skip
     if x.dim() == 0:
         raise ValueError("x must have at least one axis, got a scalar")
@@ -104,14 +140,15 @@ def _check(
     check_choice("norm", norm, ("layer", "rms", None))
     check_norm_numbers(weight_offset, eps)
     check_rows(x.shape, {"gate": gate, "scale": scale, "shift": shift}, rows, segments)
-    output = Output(x, x.shape, replaces=("x", "branch"))
-    return None if branch is None else output, output if modulates else None
+    replaces = ("x", "branch")
+    h_outputs = stored_outputs(x, x.shape, replaces, format, tensor_scale) if modulates else (None, None)
+    return None if branch is None else Output(x, x.shape, replaces), *h_outputs
 
 
 _OP = Op(
     "adaln",
-    inputs=("x", "branch", "gate", "scale", "shift", "weight", "bias", "rows"),
-    outputs=("x_out", "h_out"),
-    options="SymInt[]? segments, bool saturate, bool modulates, str? norm, float weight_offset, float eps",
+    inputs=("x", "branch", "gate", "scale", "shift", "weight", "bias", "rows", "tensor_scale"),
+    outputs=("x_out", "h_out", "scales"),
+    options="SymInt[]? segments, bool saturate, bool modulates, str? norm, float weight_offset, float eps, str? format",
     check=_check,
 )

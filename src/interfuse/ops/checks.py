@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ def check_token_index(name: str, index: Tensor, batch: Sequence[int], length: in
         raise ValueError(f"{name} must have one entry per token, shape {expected}, got {tuple(index.shape)}")
 
 
-def out_pair(out: object) -> tuple[Tensor | None, Tensor | None]:
+def out_pair(out: object) -> tuple[Any, Any]:
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise TypeError(f"out must be a pair, each a tensor or None, got {type(out).__name__}")
     return out[0], out[1]

@@ -1,21 +1,28 @@
-"""A matmul with the work that follows it."""
+"""A matmul, plain or quantized, with the work that follows it."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interfuse.backends import scaled
 from interfuse.backends.layout import as_matrix
 from interfuse.dispatch import Op, Output
-from interfuse.ops.activation import KINDS
+from interfuse.formats import FORMATS
+from interfuse.ops.activation import KINDS, quantize
 from interfuse.ops.activation import activation as activate
 from interfuse.ops.adaln import gated_residual
-from interfuse.ops.checks import check_choice, check_dtype, check_shape
+from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
+from interfuse.ops.quantized import MAX_ROW_WIDTH, Quantized, check_storage
 from interfuse.ops.rows import Rows, check_rows, join_rows, split_rows
+
+_FP8 = ("fp8", "fp8_tensor")  # these two can be multiplied with each other
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -26,21 +33,59 @@ def linear(
     saturate: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`residual + gate * act(x @ weight.T + bias)`, where every stage after the product is optional.
+    """`residual + gate * act(x @ weight.T + bias)` in the dtype of x. Every stage after the product is optional.
 
     Where it is faster, the stages run inside the matmul and the result is rounded once. Elsewhere they follow torch's
     matmul, whose result is rounded as in eager code.
 
     Args:
-        x: `[..., K]`.
-        weight, bias: `[N, K]` and `[N]`, in the dtype of x.
+        x: `[..., K]`. If the device can multiply the weight's format, x is quantized to match unless it already is.
+            If it cannot, the weight is expanded for this call and x is left as it is.
+        weight, bias: `[N, K]` and `[N]`.
         activation: a `kind` of `interfuse.activation`, or "swiglu": `silu(first half) * second half`, N/2 wide.
         up_first: for "swiglu", the halves come in the other order.
         residual, gate, rows, saturate: as x and the rest in `gated_residual`.
         out: where to write. It may be the residual, or a slice of a larger buffer.
     """
     index, segments = split_rows(rows)
-    return _OP.run((x, weight, bias, residual, gate, index, out), (segments, activation, up_first, saturate))[0]
+    if isinstance(weight, Quantized) or isinstance(x, Quantized):
+        x, weight = _matching(x, weight)
+    if isinstance(weight, Quantized) and isinstance(x, Quantized):
+        scales = x.scales, x.tensor_scale, weight.scales, weight.tensor_scale
+        tensors, format = (x.codes, weight.codes, bias, residual, gate, index, *scales, out), weight.format
+    else:
+        tensors, format = (x, weight, bias, residual, gate, index, None, None, None, None, out), None  # type: ignore[assignment]
+    return _OP.run(tensors, (segments, activation, up_first, saturate, format, getattr(x, "dtype", None)))[0]
+
+
+def input_format(weight: Quantized, dtype: torch.dtype) -> str | None:
+    """The format in which activations of `dtype` best meet a weight, or None if they should stay as they are."""
+    rows, depth = weight.shape
+    if depth > MAX_ROW_WIDTH or not scaled.multiplies_natively(weight.format, rows, depth, dtype, weight.device):
+        return None
+    return "fp8" if weight.format in _FP8 else weight.format  # a scale per row takes one pass, and is closer
+
+
+def _check_depth(x: Any, weight: Any) -> None:
+    for name, operand in (("x", x), ("weight", weight)):
+        if not isinstance(operand, (Tensor, Quantized)):
+            raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
+    if len(x.shape) == 0 or len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight must be [N, K] for x [..., K], got {tuple(weight.shape)} for {tuple(x.shape)}")
+
+
+def _matching(x: Any, weight: Any) -> tuple[Any, Any]:
+    """Both operands quantized alike, or both plain."""
+    _check_depth(x, weight)
+    format = input_format(weight, x.dtype) if isinstance(weight, Quantized) else None
+    if isinstance(x, Quantized):
+        if format is not None and (x.format == weight.format or (x.format in _FP8 and format in _FP8)):
+            return x, weight
+        x, format = x.dequantize(), None  # rounding it to a second format would only lose more
+    if format is not None:
+        return quantize(x, format), weight
+    check_dtype("x", x)
+    return x, weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
 
 
 def epilogue(
@@ -53,14 +98,18 @@ def epilogue(
     rows: Rows = None,
     saturate: bool = False,
     out: Tensor | None = None,
-) -> Tensor:
-    """The stages of `linear` that follow the matmul, for a product that was made some other way."""
+    **store: Any,
+) -> Any:
+    """The stages of `linear` that follow the matmul, for a product that was made some other way.
+
+    `store` holds further keywords for the activation, such as `quantize`.
+    """
     if activation is not None:
         up = None
         if activation == "swiglu":
             first, second = product.chunk(2, -1)
             activation, (product, up) = "silu", (second, first) if up_first else (first, second)
-        product = activate(product, up, kind=activation, out=out if residual is None else None)
+        product = activate(product, up, kind=activation, out=out if residual is None else None, **store)
     if residual is not None:
         return gated_residual(residual, product, gate, rows=rows, saturate=saturate, out=out)
     return product if out is None or product is out else out.copy_(product)
@@ -81,13 +130,51 @@ def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None
         torch.addmm(bias, flat_x, weight.T, out=flat_out)
 
 
+def _quantized_matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor) -> None:
+    codes, flat_out = as_matrix(x.codes), as_matrix(out)
+    if (codes is None or flat_out is None) and not FORMATS[x.format].swizzled:
+        for sample in range(len(out)):
+            linear(x.select(sample), weight, bias, out=out[sample])
+    elif codes is not None and scaled.torch_serves(weight.format, codes, weight.codes):
+        scales = x.scales if x.scales is None else x.scales.reshape(-1, x.scales.shape[-1])
+        direct = flat_out is not None and flat_out.is_contiguous() and out.data_ptr() % 16 == 0
+        product: Any = flat_out if direct else out.new_empty(len(codes), out.shape[-1])
+        weights = weight.codes, weight.scales, weight.tensor_scale
+        scaled.scaled_matmul(weight.format, (codes, scales, x.tensor_scale), weights, bias, product)
+        if not direct:
+            out.copy_(product.view(out.shape))
+    else:
+        with torch.autocast(out.device.type, enabled=False):
+            operands = x.dequantize(torch.float32), weight.dequantize(torch.float32)
+            out.copy_(F.linear(*operands, None if bias is None else bias.float()))
+
+
+def _operand(format: str, codes: Tensor, scales: Any, tensor_scale: Any, dtype: torch.dtype) -> Quantized:
+    """An operand of the op, whose rows are whole blocks. `format` is the weight's."""
+    format = format if format not in _FP8 else "fp8_tensor" if scales is None else "fp8"
+    shape = (*codes.shape[:-1], codes.shape[-1] * (2 if format == "nvfp4" else 1))
+    return Quantized(format, shape, dtype, codes, scales, tensor_scale)
+
+
 def _composite(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, index: Tensor | None,
-    out: Tensor, segments: tuple[int, ...] | None, activation: str | None, up_first: bool, saturate: bool,
+    x_scales: Any, x_tensor_scale: Any, weight_scales: Any, weight_tensor_scale: Any, out: Tensor,
+    segments: tuple[int, ...] | None, activation: str | None, up_first: bool, saturate: bool, format: str | None,
+    dtype: torch.dtype,
 ) -> None:  # fmt: skip
     fits_in_out = activation != "swiglu" and (residual is None or residual.data_ptr() != out.data_ptr())
-    product = out if fits_in_out else x.new_empty(*x.shape[:-1], len(weight))
-    _matmul(x, weight, bias, product)
+    product = out if fits_in_out else out.new_empty(*x.shape[:-1], len(weight))
+    if format is None:
+        _matmul(x, weight, bias, product)
+    else:
+        operands = (
+            _operand(format, x, x_scales, x_tensor_scale, dtype),
+            _operand(format, weight, weight_scales, weight_tensor_scale, dtype),
+        )
+        if activation is None and residual is None:
+            _quantized_matmul(*operands, bias, product)
+        else:  # the back end may yet take the product alone
+            linear(*operands, bias, out=product)
     epilogue(
         product, activation=activation, up_first=up_first, residual=residual, gate=gate,
         rows=join_rows(index, segments), saturate=saturate, out=out,
@@ -95,16 +182,24 @@ def _composite(
 
 
 def _check(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None,
-    rows: Tensor | None, segments: tuple[int, ...] | None, activation: str | None, up_first: bool, saturate: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, rows: Tensor | None,
+    x_scales: Any, x_tensor_scale: Any, weight_scales: Any, weight_tensor_scale: Any,
+    segments: tuple[int, ...] | None, activation: str | None, up_first: bool, saturate: bool, format: str | None,
+    dtype: torch.dtype,
 ) -> tuple[Output]:  # fmt: skip
-    check_dtype("x", x)
-    if weight is None:
-        raise TypeError("weight must be a tensor, got None")
-    for name, tensor in (("weight", weight), ("bias", bias), ("residual", residual)):
-        check_dtype(name, tensor, (x.dtype,))
-    if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(f"weight must be [N, K] for x [..., K], got {tuple(weight.shape)} for {tuple(x.shape)}")
+    _check_depth(x, weight)
+    if format is None:
+        check_dtype("x", x, FLOATS)
+        check_dtype("weight", weight, (dtype,))
+    else:
+        for name, *storage in (
+            ("x", x, x_scales, x_tensor_scale),
+            ("weight", weight, weight_scales, weight_tensor_scale),
+        ):
+            operand = _operand(format, storage[0], storage[1], storage[2], dtype)
+            check_storage(name, operand.format, operand.shape, *storage)
+    check_dtype("bias", bias, (dtype,))
+    check_dtype("residual", residual, (dtype,))
     check_shape("bias", bias, weight.shape[:1], "one per row of weight")
     check_choice("activation", activation, (*KINDS, "swiglu", None))
     if activation == "swiglu" and weight.shape[0] % 2:
@@ -114,14 +209,17 @@ def _check(
         raise ValueError("gate and saturate apply to a residual, but residual is None")
     check_shape("residual", residual, shape, "that of the result")
     check_rows(shape, {"gate": gate}, rows, segments)
-    return (Output(x, shape, replaces=("residual",)),)
+    return (Output(x, shape, ("residual",), dtype),)
 
 
 _OP = Op(
     "linear",
-    inputs=("x", "weight", "bias", "residual", "gate", "rows"),
+    inputs=(
+        *("x", "weight", "bias", "residual", "gate", "rows"),
+        *("x_scales", "x_tensor_scale", "weight_scales", "weight_tensor_scale"),
+    ),
     outputs=("out",),
-    options="SymInt[]? segments, str? activation, bool up_first, bool saturate",
+    options="SymInt[]? segments, str? activation, bool up_first, bool saturate, str? format, ScalarType dtype",
     check=_check,
     composite=_composite,
 )

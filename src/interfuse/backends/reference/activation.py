@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interfuse.backends.reference import planner
+from interfuse.backends.reference.codes import encode
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -17,9 +18,20 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activation(x: Tensor, up: Tensor | None, kind: str) -> tuple[Tensor]:
-    y = FUNCTIONS[kind](x.float())
-    return (y if up is None else y * up.float(),)
+def activation(
+    x: Tensor,
+    up: Tensor | None,
+    prefix: Tensor | None,
+    tensor_scale: Tensor | None,
+    kind: str | None,
+    format: str | None,
+) -> tuple[Tensor, Tensor | None]:
+    y = x if kind is None else FUNCTIONS[kind](x.float())
+    if up is not None:
+        y = y.float() * up.float()
+    if prefix is not None:
+        y = torch.cat((prefix.float(), y.float()), -1)
+    return encode(y, x.dtype, format, tensor_scale)
 
 
-plan = planner(activation, inputs=2, outputs=1)
+plan = planner(activation, inputs=4, outputs=2)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interfuse.backends.reference import planner
+from interfuse.backends.reference.codes import encode
 from interfuse.backends.reference.rows import gather_rows, safe_index, segment_index
 
 
@@ -17,13 +18,15 @@ def adaln(
     weight: Tensor | None,
     bias: Tensor | None,
     index: Tensor | None,
+    tensor_scale: Tensor | None,
     segments: tuple[int, ...] | None,
     saturate: bool,
     modulates: bool,
     norm: str | None,
     weight_offset: float,
     eps: float,
-) -> tuple[Tensor | None, Tensor | None]:
+    format: str | None,
+) -> tuple[Tensor | None, ...]:
     h = x.float()
     if segments is not None:
         index = segment_index(segments, x.device)
@@ -39,7 +42,7 @@ def adaln(
             h = h.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         residual = h.to(x.dtype)
         if not modulates:
-            return residual, None
+            return residual, None, None
         h = residual.float()
 
     if norm == "layer":
@@ -54,7 +57,7 @@ def adaln(
         h = h * (1 + scale.float())
     if shift is not None:
         h = h + shift.float()
-    return residual, h
+    return residual, *encode(h, x.dtype, format, tensor_scale)
 
 
-plan = planner(adaln, inputs=8, outputs=2)
+plan = planner(adaln, inputs=9, outputs=3)

@@ -10,58 +10,79 @@ from torch import Tensor
 
 from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
+from interfuse.backends.triton.codes import covered, narrowest_tile, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import conceal, load, store, token_layout, token_tile
+from interfuse.backends.triton.tiles import conceal, load, token_layout, token_numbers, token_tile
 
 
 class Strides(NamedTuple):
     x: Ints
     up: Ints | None
-    out: Ints
+    prefix: Ints | None
+    out: Ints | None
 
 
 @triton.jit
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "gelu":
+    if KIND is None:
+        return x
+    elif KIND == "gelu":
         return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
         return x / (1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
     elif KIND == "silu":
-        return x / (1 + tl.exp(-x))
+        return x / (1 + tl.exp2(x * -1.4426950408889634))
     else:
-        return 1 / (1 + tl.exp(-x))
+        return 1 / (1 + tl.exp2(x * -1.4426950408889634))
 
 
 @triton.jit(do_not_specialize=["count"])
 def activation_kernel(
-    x: tl.tensor, up: tl.tensor, out: tl.tensor, strides: tl.tuple, sizes: tl.tuple, count: tl.tensor,
-    KIND: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, up: tl.tensor, prefix: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor, scales: tl.tensor,
+    strides: tl.tuple, scale_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor,
+    KIND: tl.constexpr, STORE: tl.constexpr, PREFIX: tl.constexpr, WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = act(x) * up."""
+    """out = cat(prefix, act(x) * up). The first PREFIX of the WIDTH columns are the prefix."""
     strides = strides
-    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    at, live = token_tile(tl.program_id(0) // BLOCKS, count, sizes, TOKENS)
-    columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (columns < WIDTH) & live
-    y = load(x, strides.x, at, columns, mask)
-    factor = 1.0 if up is None else load(up, strides.up, at, columns, mask)
-    store(out, strides.out, at, columns, mask, activate(y, KIND) * factor)
+    token = token_numbers(tl.program_id(0) // BLOCKS, count, TOKENS)
+    at, live = token_tile(token, count, sizes, TOKENS > 1 or STORE.padded)
+    start = 0 if BLOCKS == 1 else (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    mask = (columns >= PREFIX) & (columns < WIDTH) & live
+    y = load(x, strides.x, at, columns - PREFIX, mask)
+    factor = 1.0 if up is None else load(up, strides.up, at, columns - PREFIX, mask)
+    y = activate(y, KIND) * factor
+    if prefix is not None:
+        y = tl.where(columns < PREFIX, load(prefix, strides.prefix, at, columns, (columns < PREFIX) & live), y)
+    store_result(
+        out, strides.out, scales, scale_strides, tensor_scale, at, token, count, live, start, y,
+        x.dtype.element_ty, STORE, WIDTH,
+    )  # fmt: skip
 
 
-def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
+def tile_shape(width: int, narrowest: int, device: torch.device) -> tuple[int, int, int]:
     """Tokens and columns of a program's tile, and its warps."""
-    block = min(next_power_of_2(width), 2048)
-    tokens = 2048 // block
-    return tokens, block, warps_for(tokens * block, 8, device)
+    block = max(min(next_power_of_2(width), 2048), narrowest)
+    tokens = max(1, 2048 // block)
+    return tokens, block, warps_for(tokens * min(width, block), 8 if narrowest == 1 else 28, device)
 
 
-def plan(x: Tensor, up: Tensor | None, out: Tensor, kind: str) -> Kernel:
-    sizes, strides = token_layout(out.shape, {"x": x, "up": up, "out": out})
-    width, count = out.shape[-1], math.prod(sizes)
-    tokens, block, warps = tile_shape(width, x.device)
+def plan(
+    x: Tensor, up: Tensor | None, prefix: Tensor | None, tensor_scale: Tensor | None, out: Tensor | None,
+    scales: Tensor | None, kind: str | None, format: str | None,
+) -> Kernel:  # fmt: skip
+    shape = x.shape if up is None else torch.broadcast_tensors(x, up)[0].shape
+    ahead = 0 if prefix is None else prefix.shape[-1]
+    store, width = store_for(format, x.device), ahead + shape[-1]
+    operands = {"x": x, "up": up, "prefix": prefix, "out": out, "scales": None if store.padded else scales}
+    sizes, strides = token_layout(shape, operands)
+    rows, columns = covered(store, sizes, width)
+    tokens, block, warps = tile_shape(width, narrowest_tile(store, width), x.device)
     return launcher(
-        activation_kernel, cdiv(count, tokens) * cdiv(width, block), x.device, {"num_warps": warps},
-        strides=Strides(**strides), sizes=conceal(sizes), count=count,
-        KIND=kind, WIDTH=width, TOKENS=tokens, BLOCK=block,
+        activation_kernel, cdiv(rows, tokens) * cdiv(columns, block), x.device, {"num_warps": warps},
+        scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
+        count=math.prod(sizes), KIND=kind, STORE=store, PREFIX=ahead, WIDTH=width,
+        TOKENS=tokens, BLOCK=block, BLOCKS=cdiv(columns, block),
     )  # fmt: skip

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
+from interfuse.backends.triton.codes import covered, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
 from interfuse.backends.triton.rows import load_rows, modulated_layout, with_row
 from interfuse.backends.triton.tiles import (
@@ -17,10 +18,11 @@ from interfuse.backends.triton.tiles import (
     load,
     own_strides,
     store,
+    token_numbers,
     token_tile,
 )
 
-WIDEST_TILE = 16384  # wider rows do not fit in registers, and are read twice
+WIDEST_TILE = 32768  # wider rows do not fit in registers, and are read twice
 
 
 class Strides(NamedTuple):
@@ -74,13 +76,15 @@ def _moments(h: tl.tensor, mask: tl.tensor, count: tl.tensor, NORM: tl.constexpr
 @triton.jit(do_not_specialize=["count"])
 def adaln_kernel(
     x: tl.tensor, branch: tl.tensor, gate: tl.tensor, scale: tl.tensor, shift: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, index: tl.tensor, x_out: tl.tensor, h_out: tl.tensor,
-    strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, weight_offset: tl.tensor, eps: tl.tensor,
-    NORM: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    bias: tl.tensor, index: tl.tensor, tensor_scale: tl.tensor, x_out: tl.tensor, h_out: tl.tensor, scales: tl.tensor,
+    strides: tl.tuple, scale_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple,
+    weight_offset: tl.tensor, eps: tl.tensor, NORM: tl.constexpr, LIMIT: tl.constexpr, STORE: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """x_out = x + gate * branch; h_out = (norm(x_out) * (weight + weight_offset) + bias) * (1 + scale) + shift."""
     strides = strides
-    at, live = token_tile(tl.program_id(0), count, sizes, TOKENS)
+    token = token_numbers(tl.program_id(0), count, TOKENS)
+    at, live = token_tile(token, count, sizes, TOKENS > 1 or STORE.padded)
     at, valid = with_row(index, rows, at, live)
 
     if NORM is not None and WIDTH > BLOCK:
@@ -103,7 +107,7 @@ def adaln_kernel(
         h = _residual(x, branch, gate, strides, at, columns, mask, valid, LIMIT)
         if x_out is not None:
             store(x_out, strides.x_out, at, columns, mask, h)
-        if h_out is not None:
+        if h_out is not None or scales is not None:
             if NORM is not None:
                 if WIDTH <= BLOCK:
                     mean, squares = _moments(h, mask, WIDTH, NORM)
@@ -117,12 +121,19 @@ def adaln_kernel(
                 h = tl.fma(h, load_rows(scale, strides.scale, at, columns, mask, valid), h)
             if shift is not None:
                 h += load_rows(shift, strides.shift, at, columns, mask, valid)
-            store(h_out, strides.h_out, at, columns, mask, h)
+            store_result(
+                h_out, strides.h_out, scales, scale_strides, tensor_scale, at, token, count, live, start, h,
+                x.dtype.element_ty, STORE, WIDTH,
+            )  # fmt: skip
 
 
 def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
-    """Tokens and columns of a program's tile, and its warps."""
-    block = next_power_of_2(width) if width <= WIDEST_TILE else WIDEST_TILE // 2
+    """Tokens and columns of a program's tile, and its warps.
+
+    They depend on the width alone, so that sums are taken in the same order whichever stages come before and after.
+    No tile is narrower than a format's blocks need.
+    """
+    block = max(next_power_of_2(width), 128) if width <= WIDEST_TILE else 8192
     tokens = max(1, 1024 // block)
     # On an H100, 16 to 28 elements a thread are fastest. Columns past the width compile away, so they do not count.
     return tokens, block, warps_for(tokens * min(width, block), 28, device)
@@ -130,19 +141,22 @@ def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
 
 def plan(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, scale: Tensor | None, shift: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, index: Tensor | None, x_out: Tensor | None, h_out: Tensor | None,
-    segments: Ints | None, saturate: bool, modulates: bool, norm: str | None, weight_offset: float, eps: float,
+    weight: Tensor | None, bias: Tensor | None, index: Tensor | None, tensor_scale: Tensor | None,
+    x_out: Tensor | None, h_out: Tensor | None, scales: Tensor | None, segments: Ints | None, saturate: bool,
+    modulates: bool, norm: str | None, weight_offset: float, eps: float, format: str | None,
 ) -> Kernel:  # fmt: skip
-    streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out}
+    result = store_for(format, x.device)
+    streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out, "scales": None if result.padded else scales}
     tables = {"gate": gate, "scale": scale, "shift": shift}
     sizes, strides, rows = modulated_layout(x.shape, streams, tables, index, segments)
     strides |= {name: t if t is None else own_strides(t) for name, t in {"weight": weight, "bias": bias}.items()}
 
-    width, count = x.shape[-1], math.prod(sizes)
+    width = x.shape[-1]
     tokens, block, warps = tile_shape(width, x.device)
     return launcher(
-        adaln_kernel, cdiv(count, tokens), x.device, {"num_warps": warps},
-        strides=Strides(**strides), sizes=conceal(sizes), count=count, rows=rows,
-        weight_offset=float(weight_offset) or None, eps=float(eps),
-        NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, WIDTH=width, TOKENS=tokens, BLOCK=block,
+        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps},
+        scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
+        count=math.prod(sizes), rows=rows, weight_offset=float(weight_offset) or None, eps=float(eps),
+        NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,
+        WIDTH=width, TOKENS=tokens, BLOCK=block,
     )  # fmt: skip

@@ -51,7 +51,7 @@ def launcher(kernel: Any, programs: int, device: torch.device, options: dict[str
             return
         # The first call; or the driver refused, and Triton will make this thread a context or raise the error.
         with torch.cuda.device(device) if on_gpu else nullcontext():
-            compiled = kernel[(programs,)](*tensors, *fixed, enable_fp_fusion=True, **options)
+            compiled = kernel[(programs,)](*tensors, *fixed, **{"enable_fp_fusion": True} | options)
         if on_gpu and addresses and KNOWN_LAYOUT:
             replays[alignment] = record(compiled, programs, len(tensors), fixed)
 

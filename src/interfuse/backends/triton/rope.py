@@ -12,7 +12,15 @@ from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints, broadcast_strides, table_view
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
 from interfuse.backends.triton.rows import select_row, selector
-from interfuse.backends.triton.tiles import conceal, load, operand_strides, own_strides, store, token_tile
+from interfuse.backends.triton.tiles import (
+    conceal,
+    load,
+    operand_strides,
+    own_strides,
+    store,
+    token_numbers,
+    token_tile,
+)
 
 
 class Strides(NamedTuple):
@@ -155,7 +163,7 @@ def rope_kernel(
     q_strides, k_strides, table = q_strides, k_strides, table
     # Neighbouring programs share their tokens, so the table leaves device memory once.
     group = tl.program_id(0) % GROUPS
-    at, live = token_tile(tl.program_id(0) // GROUPS, count, sizes, TOKENS)
+    at, live = token_tile(token_numbers(tl.program_id(0) // GROUPS, count, TOKENS), count, sizes, TOKENS > 1)
     batch, token = at
     if TOKENS > 1:
         batch, token, live = batch[:, :, None], token[:, :, None], live[:, :, None]

@@ -49,13 +49,18 @@ def reveal(concealed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def token_tile(block: tl.tensor, count: tl.tensor, sizes: tl.tuple, TOKENS: tl.constexpr) -> tl.tuple:
-    """The coordinates of a block's tokens, each a scalar or [TOKENS, 1], and which of these tokens exist."""
+def token_numbers(block: tl.tensor, count: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """A block's tokens, counted through all samples: a scalar or [TOKENS, 1], as wide as `count` needs."""
     token = block.to(count.dtype) * TOKENS
-    live = True
     if TOKENS > 1:
         token += tl.arange(0, TOKENS)[:, None]
-        live = token < count
+    return token
+
+
+@triton.jit
+def token_tile(token: tl.tensor, count: tl.tensor, sizes: tl.tuple, MAY_OVERRUN: tl.constexpr) -> tl.tuple:
+    """The coordinates of some tokens, and which of them exist."""
+    live = token < count if MAY_OVERRUN else True
     coordinates = ()  # type: tl.tuple
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         size = reveal(sizes[axis])

@@ -1,0 +1,85 @@
+"""Which formats a GPU can multiply as they are, and torch's matmul for them."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+
+from interfuse import backends
+from interfuse.backends.triton import target_name
+from interfuse.formats import FORMATS
+
+Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tensor scale
+
+
+@cache
+def _native_formats(device: torch.device) -> frozenset[str]:
+    if device.type != "cuda" or backends.choose(device) != "triton":
+        return frozenset()
+    target = target_name(device)
+    arch = int(target[3:]) if target.startswith("sm_") else 0
+    names = {name for name, format in FORMATS.items() if format.element == "int8"}
+    if arch >= 89 or target in ("gfx950", "gfx1201"):  # gfx942 has another kind of FP8
+        names |= {"fp8", "fp8_tensor"}
+    if arch == 90 and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9):
+        names.add("fp8_block")
+    if arch >= 100:
+        names |= {"mxfp8", "nvfp4"}
+    return frozenset(names)
+
+
+def has_format(format: str, device: torch.device) -> bool:
+    return format in _native_formats(device)
+
+
+has_format._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, without its slow import
+
+
+def multiplies_natively(format: str, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a weight `[rows, depth]` is worth quantizing the activations for. Otherwise it is expanded."""
+    multiple = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}.get(format, 16)
+    return has_format(format, device) and dtype != torch.float32 and rows % 16 == 0 and depth % multiple == 0
+
+
+def torch_serves(format: str, x: Tensor, weight: Tensor) -> bool:
+    """Whether `scaled_matmul` takes these matrices of codes."""
+    dense = x.is_contiguous() and weight.is_contiguous() and x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
+    return dense and FORMATS[format].element != "int8" and not torch.version.hip and has_format(format, x.device)
+
+
+def _recipe(format: str, operand: Operand, per_row: bool, is_weight: bool) -> tuple[list[Tensor], list[int], list[int]]:
+    codes, scales, tensor_scale = operand
+    swizzled, plain = SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value
+    if format == "nvfp4":
+        recipes = [ScalingType.BlockWise1x16.value, ScalingType.TensorWise.value]
+        return [scales.view(torch.float8_e4m3fn), tensor_scale], recipes, [swizzled, plain]
+    if format == "mxfp8":
+        return [scales.view(torch.float8_e8m0fnu)], [ScalingType.BlockWise1x32.value], [swizzled]
+    if format == "fp8_block":  # cuBLAS wants each block's scales together
+        return [scales.new_empty(scales.shape[::-1]).T.copy_(scales)], [ScalingType.BlockWise1x128.value], []
+    if not per_row:
+        return [tensor_scale], [ScalingType.TensorWise.value], []
+    row = (tensor_scale.expand(len(codes)) if scales is None else scales[:, 0]).contiguous()
+    return [row.view(1, -1) if is_weight else row.view(-1, 1)], [ScalingType.RowWise.value], []
+
+
+def scaled_matmul(format: str, x: Operand, weight: Operand, bias: Tensor | None, out: Tensor) -> None:
+    """`x @ weight.T + bias` into a contiguous matrix. `format` is the weight's."""
+    if format == "fp8_block" and len(out) % 4:  # cuBLAS takes these scales four rows at a time
+        codes, scales = (torch.nn.functional.pad(t, (0, 0, 0, -len(out) % 4)) for t in x[:2])
+        padded = out.new_empty(len(codes), out.shape[1])
+        scaled_matmul(format, (codes, scales, None), weight, bias, padded)
+        out.copy_(padded[: len(out)])
+        return
+    element = torch.float4_e2m1fn_x2 if format == "nvfp4" else torch.float8_e4m3fn
+    per_row = x[1] is not None or weight[1] is not None
+    late_bias = bias if format == "fp8_block" else None  # that recipe has no bias
+    torch._scaled_mm_v2(  # F.scaled_mm, but with `out`
+        x[0].view(element), weight[0].view(element).T,
+        *_recipe(format, x, per_row, False), *_recipe(format, weight, per_row, True),
+        bias if late_bias is None else None, out.dtype, (), format in ("fp8", "fp8_tensor"), out=out,
+    )  # fmt: skip
+    if late_bias is not None:
+        out += late_bias

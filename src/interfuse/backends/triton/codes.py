@@ -1,0 +1,195 @@
+"""The quantizing store that the kernels share, and the conversions under it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from interfuse.backends.layout import Ints
+from interfuse.backends.triton import launch
+from interfuse.backends.triton.tiles import conceal, locate, reveal, store
+from interfuse.formats import SMALLEST_SCALE, STORES, Format
+
+FLOOR = tl.constexpr(SMALLEST_SCALE)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # add it to an fp32, and the low bits hold the nearest integer, ties to even
+
+
+class Store(NamedTuple):
+    """How a kernel writes its result."""
+
+    format: Format | None
+    native_fp8: bool  # before Hopper, Triton's cast to e4m3 is missing or rounds twice
+    padded: bool  # programs also run for the rows that pad the scales
+
+
+def store_for(name: str | None, device: torch.device) -> Store:
+    target = launch.target_of(device)
+    format = None if name is None else STORES[name]
+    return Store(format, target.startswith("sm_") and int(target[3:]) >= 90, format is not None and format.swizzled)
+
+
+def scale_strides(strides: Ints | None) -> Ints | None:
+    """From bytes to concealed elements, since these strides are about as round as the length is."""
+    return None if strides is None else conceal((*(stride // 4 for stride in strides[:-1]), strides[-1]))
+
+
+def covered(store: Store, sizes: Ints, width: int) -> tuple[int, int]:
+    """The tokens and columns that programs must reach."""
+    count, format = math.prod(sizes), store.format
+    if format is None or not format.swizzled:
+        return count, width
+    return launch.cdiv(count, 128) * 128, launch.cdiv(width, 4 * format.block) * 4 * format.block
+
+
+def narrowest_tile(store: Store, width: int) -> int:
+    """The fewest columns that one program may hold."""
+    format: Any = store.format
+    if format is None:
+        return 1
+    return launch.next_power_of_2(width) if format.per_row else max(1, format.block * (4 if format.swizzled else 1))
+
+
+@triton.jit
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    if NATIVE:
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:  # adding a number whose last bit is worth one step makes the hardware round
+        size = tl.minimum(tl.abs(x), 448.0)
+        binade = tl.maximum(_bits(size) & 0x7F800000, 121 << 23)  # subnormal codes have the steps of 2**-6
+        magic = binade + (20 << 23)
+        code = _bits(size + _float(magic)) - magic + (binade >> 20) - (121 << 3)
+        return tl.where(x == x, code | (_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8)
+
+
+@triton.jit
+def _to_e2m1(x: tl.tensor) -> tl.tensor:
+    """In the low four bits. The code is the least of three lines through the values 0 to 2, 2 to 4 and 4 to 6."""
+    size = tl.abs(x)
+    code = tl.minimum(size * 2 + ROUNDER, size + (ROUNDER + 2))
+    code = tl.minimum(code, tl.minimum(size * 0.5 + (ROUNDER + 4), ROUNDER + 7))
+    return _bits(code) | (_bits(x) >> 28) & 8
+
+
+@triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """The fields are moved into an fp32, whose larger exponent bias a product then corrects."""
+    size = codes.to(tl.int32) & 0x7F
+    value = _float(size << 20 | (codes.to(tl.int32) & 0x80) << 24) * 2.0**120
+    return tl.where(size == 0x7F, float("nan"), value)
+
+
+@triton.jit
+def from_e2m1(codes: tl.tensor) -> tl.tensor:
+    return _float((codes.to(tl.int32) & 7) << 22 | (codes.to(tl.int32) & 8) << 28) * 2.0**126
+
+
+@triton.jit
+def from_e8m0(codes: tl.tensor) -> tl.tensor:
+    return tl.where(codes == 255, float("nan"), _float(tl.maximum(codes.to(tl.int32) << 23, 1 << 22)))
+
+
+@triton.jit
+def rotate(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The Hadamard rotation of each group of SIZE columns, over sqrt(SIZE) so that it cannot overflow.
+
+    It takes one base-4 digit of the index at a time.
+    """
+    GROUPS: tl.constexpr = tile.shape[0] * tile.shape[1] // SIZE
+    x = tile * (1 / SIZE)
+    for digit in tl.static_range(4):
+        if 4**digit < SIZE:
+            even, odd = tl.split(tl.reshape(x, (GROUPS, SIZE // 4, 2, 2)))
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            even, odd = tl.join((a + b) + (c - d), (a - b) + (c + d)), tl.join((a + b) - (c - d), (c + d) - (a - b))
+            x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
+    return tl.reshape(x, tile.shape)
+
+
+@triton.jit
+def locate_scales(
+    scales: tl.tensor, strides: tl.tuple, at: tl.tuple, token: tl.tensor, blocks: tl.tensor, FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Pointers to the scales of some blocks of some tokens, and which of those blocks have one."""
+    if FORMAT.swizzled:
+        TILES: tl.constexpr = (WIDTH + 4 * FORMAT.block - 1) // (4 * FORMAT.block)
+        row = (token // 128).to(tl.int64) * (TILES * 512) + token % 32 * 16 + token % 128 // 32 * 4
+        return scales + row + (blocks // 4 * 512 + blocks % 4), blocks < 4 * TILES
+    else:
+        for axis in tl.static_range(len(strides) - 1):
+            scales = scales + at[axis].to(tl.int64) * reveal(strides[axis])
+        return scales + blocks.to(tl.int64) * reveal(strides[len(strides) - 1]), blocks * FORMAT.block < WIDTH
+
+
+@triton.jit
+def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+    """From the bits of each block's largest magnitude: its scale as stored, and what its values are multiplied by."""
+    if FORMAT.scale == "e8m0":  # the least power of two that brings the peak down to 448, which is 1.75 * 2**8
+        code = tl.where(peak < 0x7F800000, tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 0), 255)
+        return code.to(tl.uint8), _float((254 - code) << 23)
+    elif FORMAT.scale == "e4m3":
+        overall = tl.maximum(tl.load(tensor_scale), FLOOR)
+        code = to_e4m3(_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest), NATIVE)
+        return code, tl.where(code == 0, 0.0, tl.div_rn(1.0, tl.where(code == 0, 1.0, from_e4m3(code) * overall)))
+    else:
+        scale = tl.maximum(_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), tl.div_rn(1.0, scale)
+
+
+@triton.jit
+def store_result(
+    out: tl.tensor, strides: tl.tuple, scales: tl.tensor, scale_strides: tl.tuple, tensor_scale: tl.tensor,
+    at: tl.tuple, token: tl.tensor, count: tl.tensor, live: tl.tensor, start: tl.tensor, tile: tl.tensor,
+    DTYPE: tl.constexpr, STORE: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Round a tile whose first column is `start` to DTYPE, quantize that if there is a format, and write it."""
+    FORMAT: tl.constexpr = STORE.format
+    TOKENS: tl.constexpr = tile.shape[0]
+    BLOCK: tl.constexpr = tile.shape[1]
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    mask = (columns < WIDTH) & live
+    if FORMAT is None:
+        store(out, strides, at, columns, mask, tile)
+    else:
+        x = tl.where(mask, tile.to(DTYPE).to(tl.float32), 0.0)
+        if FORMAT.rotation > 0:
+            x = rotate(x, FORMAT.rotation)
+        if FORMAT.scale is None:
+            x *= tl.div_rn(1.0, tl.maximum(tl.load(tensor_scale), FLOOR))
+        else:
+            GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
+            x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
+            # Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale.
+            scale, inverse = _scales(tl.max(_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT, STORE.native_fp8)
+            blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
+            where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
+            tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
+            x = tl.reshape(x * inverse[:, :, None], (TOKENS, BLOCK))
+
+        # A thread stores as many codes as it loaded values. With more, Triton would spread the loads, and so the sums
+        # of a norm, differently from the kernel that does not quantize.
+        RUN: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+        if FORMAT.element == "e2m1":
+            low, high = tl.split(tl.reshape(_to_e2m1(x), (TOKENS, BLOCK // 2, 2)))
+            pairs = start // 2 + tl.max_contiguous(tl.arange(0, BLOCK // 2), RUN // 2)[None, :]
+            exists = (pairs < (WIDTH + 15) // 16 * 8) & live
+            tl.store(locate(out, strides, at, pairs), (low | high << 4).to(tl.uint8), exists)
+        elif out is not None:
+            where = locate(out, strides, at, start + tl.max_contiguous(tl.arange(0, BLOCK), RUN)[None, :])
+            if FORMAT.element == "e4m3":
+                tl.store(where, to_e4m3(x, STORE.native_fp8), mask)
+            else:  # the minimum keeps the sum from fusing with the product before it, which would skip a rounding
+                tl.store(where, _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8), mask)
