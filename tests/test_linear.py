@@ -11,14 +11,13 @@ from interfuse.formats import FORMATS
 from interfuse.ops.linear import _OP, input_format
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.fixture(autouse=True)
-def own_matmul_at_any_size(backend, monkeypatch, device):
-    if backend == "triton":
-        use_tile(
-            monkeypatch, "HOPPER" if device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0) else "LARGE"
-        )
+def own_matmul_at_any_size(backend, monkeypatch):
+    if backend == "triton" and ON_HOPPER:
+        use_tile(monkeypatch, "HOPPER")
     yield
     _OP.forget_plans()
 
@@ -141,7 +140,7 @@ def test_quantized_epilogues(x_format, format, tile, activation, backend, monkey
     if device.type == "cpu":
         monkeypatch.setattr(scaled, "has_format", lambda format, device: True)
         monkeypatch.setattr(scaled, "torch_serves", lambda *call: False)
-    elif not scaled.has_format(format, device) or (tile == "HOPPER" and torch.cuda.get_device_capability() != (9, 0)):
+    if not scaled.has_format(format, device) or (tile == "HOPPER" and not ON_HOPPER):
         pytest.skip("not on this GPU")
     if backend == "triton":
         use_tile(monkeypatch, tile)
@@ -181,3 +180,20 @@ def test_operands_meet_the_shape_rules_of_torchs_scaled_matmul(format, tokens, m
         )
         scaled.scaled_matmul(format, x, weight, None, torch.empty(tokens, 144, dtype=torch.bfloat16))
     assert checked == [(tokens, 144)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "fp8", "int8"])
+@pytest.mark.parametrize("stage", [None, "swiglu", "residual"])
+def test_many_tiles_for_each_processor(format, stage):
+    """So that every ring of buffers wraps, forwards and backwards. Running again shows a race."""
+    x, weight, bias = operands(torch.bfloat16, (5000, 656), 4112)
+    x, weight = (fuse.quantize(t, format) if format else t for t in (x, weight))
+    wide = [t.dequantize(torch.float32) if format else t for t in (x, weight)]
+    expected, stages = exact(*wide, bias, stage if stage == "swiglu" else None), {"activation": stage}
+    if stage == "residual":
+        stages = {"residual": randn(5000, 4112, dtype=torch.bfloat16), "gate": randn(4112, dtype=torch.bfloat16)}
+        expected = oracle.gated_residual(stages["residual"], expected, stages["gate"])
+    out = fuse.linear(x, weight, bias, **stages)
+    assert_product(out, expected)
+    assert all(torch.equal(fuse.linear(x, weight, bias, **stages), out) for _ in range(20))

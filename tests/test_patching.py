@@ -18,7 +18,7 @@ def lora(model, tmp_path):
     from peft import LoraConfig, inject_adapter_in_model
 
     torch.manual_seed(1)
-    linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and "." in name]
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and "." in name]
     inject_adapter_in_model(LoraConfig(r=2, target_modules=linears, init_lora_weights=False), model)
 
 

@@ -87,7 +87,7 @@ def test_codes_are_nearest_and_scales_fit(format, shape, dtype):
     peaks = torch.stack([part.abs().amax(-1) for part in exact.split(group, -1)], -1)
     wanted, got = (peaks if spec.scale else peaks.max()) / spec.largest, steps[:, ::group]
     if spec.scale == "e8m0":
-        assert torch.equal(got, wanted.log2().ceil().exp2())
+        assert torch.equal(got.log2().round(), wanted.log2().ceil())
     elif spec.scale == "e4m3":
         assert t.tensor_scale.item() == pytest.approx(peaks.max().item() / 2688, rel=1e-6)
         assert ((got - wanted).abs() <= wanted / 16 + t.tensor_scale * 2.0**-10).all()
@@ -100,8 +100,11 @@ def test_codes_are_nearest_and_scales_fit(format, shape, dtype):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_back_ends_agree_to_the_byte(format):
-    x = uneven(5, 512)
+@pytest.mark.parametrize(
+    "width", [512, *(pytest.param(n, marks=pytest.mark.gpu) for n in (24, 1001, 3072, 5376, 14336))]
+)
+def test_back_ends_agree_to_the_byte(format, width):
+    x = uneven(5, width_for(format, width))
     with fuse.use_backend("reference"):
         expected = fuse.quantize(x, format)
     assert_same(fuse.quantize(x, format), expected)

@@ -1,17 +1,17 @@
 """Fused inference kernels for everything between a transformer's matmuls."""
 
+from interfuse import nn
 from interfuse.adapters import Report, accelerate, restore
 from interfuse.dispatch import use_backend
 from interfuse.ops.activation import activation, quantize
-from interfuse.ops.quantized import Quantized
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
 from interfuse.ops.linear import linear
+from interfuse.ops.quantized import Quantized
 from interfuse.ops.rope import rms_rope, rope
 from interfuse.ops.rope_table import RopeTable
 
 __all__ = [
     "Quantized",
-    "quantize",
     "Report",
     "RopeTable",
     "accelerate",
@@ -19,6 +19,8 @@ __all__ = [
     "adaln",
     "gated_residual",
     "linear",
+    "nn",
+    "quantize",
     "residual_adaln",
     "restore",
     "rms_rope",

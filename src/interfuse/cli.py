@@ -16,10 +16,21 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 from interfuse import backends
 from interfuse.bench import check, model_cases, models, op_cases, ops, output, peers, quantized_cases
 from interfuse.bench.results import CEILING, COMPILED, EAGER, Result
+from interfuse.formats import FORMATS
 
 SUITES = ("ops", "tiny", "stores", "linears", "random", "models")
 CPU_SHRINK = 16
-PACKAGES = ("interfuse", "torch", "triton", "diffusers", "transformers", "comfy-kitchen", "flashinfer-python", "sglang")
+PACKAGES = (
+    "interfuse",
+    "torch",
+    "triton",
+    "diffusers",
+    "transformers",
+    "comfy-kitchen",
+    "flashinfer-python",
+    "sglang",
+    "torchao",
+)
 
 
 def devices() -> list[torch.device]:
@@ -76,7 +87,7 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
 
     def run_model(name: str) -> Result:
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-        return models.run(model_cases.build(name, device, dtype, shrink), device, arguments.skip)
+        return models.run(model_cases.build(name, device, dtype, shrink), device, arguments.skip, arguments.quantize)
 
     for suite in arguments.suites or [name for name in SUITES if name != "random"]:
         if suite == "models":
@@ -158,8 +169,15 @@ def parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("suites", nargs="*", type=_suite, metavar="suite", help=f"{', '.join(SUITES)} (default: all but random)")
     add("-k", "--filter", type=_pattern, default="", metavar="REGEX", help="only the cases whose names match")
+    add("--quantize", choices=FORMATS, metavar="FORMAT", help="quantize the models; fp8 runs beside torchao")
     add("--accuracy", action="store_true", help="add each op contender's error against float64")
-    add("--skip", action="append", default=[], choices=[EAGER, COMPILED, CEILING, *peers.PACKAGES], help="a contender")
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        choices=[EAGER, COMPILED, CEILING, models.TORCHAO, *peers.PACKAGES],
+        help="a contender",
+    )
     add("--device", type=_device, help="default: the first GPU, or else the CPU")
     add("--shrink", type=int, choices=[1, 2, 4, 8, 16, 32, 64], help=f"divide sizes (default: {CPU_SHRINK} on a CPU)")
     add("--count", type=int, default=28, help="of random cases (default: 28)")

@@ -9,7 +9,11 @@ from torch import nn
 
 from interfuse.adapters import patching
 from interfuse.adapters.patching import Fusion
+from interfuse.adapters.quantizing import Filter, check_quantizable, quantize_blocks
 from interfuse.adapters.report import Report
+from interfuse.formats import FORMATS
+from interfuse.nn import Linear
+from interfuse.ops.checks import check_choice
 
 
 class Family(NamedTuple):
@@ -25,26 +29,35 @@ FAMILIES = {
 }
 
 
-def accelerate(model: Any) -> Report:
+def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None = None) -> Report:
     """Run a model's norms, modulation, RoPE, activations and residuals as fused kernels, in place.
 
-    Only rounding changes. Weights, state-dict keys and hooks stay as they are, and a call that needs gradients runs the
+    Unless `quantize` is given, only rounding changes. Weights, state-dict keys and hooks stay as they are, and a call that needs gradients runs the
     stock code. Calling this twice is harmless.
 
     Args:
         model: a module, or a pipeline, whose modules are each accelerated.
+        quantize: a format for the linear layers of the blocks; see `interfuse.quantize`. Their weights are replaced.
+            Modulation, embeddings and output heads are left alone.
+        filter: given each such layer's name and the layer, says whether to quantize it.
 
     Returns:
         What was fused, and what was left alone and why.
     """
-    report = Report()
+    check_choice("quantize", quantize, (*FORMATS, None))
+    if filter is not None and (quantize is None or not callable(filter)):
+        raise TypeError("filter must be a function of a layer's name and the layer, and needs quantize")
+    report, known = Report(), []
     for prefix, component in _components(model):
         label = prefix or type(component).__name__
         try:
-            fusions = _fusions_for(component)
+            known.append((prefix, label, component, _fusions_for(component)))
         except LookupError as error:
             report.skipped[label] = str(error)
-            continue
+        else:
+            if quantize is not None:
+                check_quantizable(label, component)
+    for prefix, label, component, fusions in known:
         for name, module in component.named_modules(prefix=prefix):
             stock = next((cls for cls in type(module).__mro__ if cls in fusions), None)
             if stock is None:
@@ -53,14 +66,19 @@ def accelerate(model: Any) -> Report:
                 report.skipped[name or label] = reason
             else:
                 report.fused[name or label] = fusions[stock].summary
+        if quantize is not None:
+            quantize_blocks(prefix, component, fusions, quantize, filter, report)
     return report
 
 
 def restore(model: Any) -> None:
-    """Give a module or a pipeline its stock forwards back."""
-    for _, component in _components(model):
-        for module in component.modules():
-            patching.uninstall(module)
+    """Give a module or a pipeline its stock forwards back. A quantized one is refused."""
+    modules = [item for prefix, component in _components(model) for item in component.named_modules(prefix=prefix)]
+    for name, module in modules:
+        if isinstance(module, Linear):
+            raise RuntimeError(f"{name or 'the layer'} is quantized and its weights are gone; load the model again")
+    for _, module in modules:
+        patching.uninstall(module)
 
 
 def _components(model: Any) -> Iterator[tuple[str, nn.Module]]:

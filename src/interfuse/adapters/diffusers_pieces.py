@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from diffusers.models.activations import GELU, SwiGLU
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from interfuse.adapters.patching import Fusion, is_bare
-from interfuse.adapters.pieces import not_bare, project
+from interfuse.adapters.pieces import Activations, feeding, not_bare, project, project_for
 from interfuse.ops.adaln import gated_residual
 from interfuse.ops.rope import rms_rope
 from interfuse.ops.rope_table import RopeTable
@@ -26,15 +27,30 @@ def attention_obstacle(attn: Any, processor: type, *norms: tuple[str, str]) -> s
     return None
 
 
-def split_heads(attn: Any, projections: Any) -> list[Tensor]:
-    """The head count comes from the width, which tensor parallelism changes."""
-    return [x.unflatten(-1, (-1, attn.head_dim)) for x in projections]
+def split_heads(attn: Any, projections: list[Tensor]) -> list[Tensor]:
+    """q, k and v from one projection or three. The head count comes from the width, which tensor parallelism changes."""
+    parts = projections[0].chunk(3, -1) if len(projections) == 1 else projections
+    return [x.unflatten(-1, (-1, attn.head_dim)) for x in parts]
 
 
-def project_qkv(attn: Any, x: Tensor) -> list[Tensor]:
+def project_qkv(attn: Any, x: Activations) -> list[Tensor]:
+    return split_heads(attn, [project(layer, x) for layer in qkv_layers(attn)])
+
+
+def qkv_layers(attn: Any, text: bool = False) -> list[nn.Module]:
+    """One fused layer or three, of the main stream or of the added one."""
     if attn.fused_projections:
-        return split_heads(attn, attn.to_qkv(x).chunk(3, -1))
-    return split_heads(attn, (attn.to_q(x), attn.to_k(x), attn.to_v(x)))
+        return [attn.to_added_qkv if text else attn.to_qkv]
+    return [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj] if text else [attn.to_q, attn.to_k, attn.to_v]
+
+
+def feeding_attention(
+    dtype: torch.dtype, attn: Any, cls: Any, *others: nn.Module, text: bool = False
+) -> dict[str, Any]:
+    """`feeding` for an attention's projections, if nothing but they will see its input."""
+    if not is_bare(attn, cls) or type(attn.processor) is not cls._default_processor_cls:
+        return {}
+    return feeding(dtype, *qkv_layers(attn, text), *others)
 
 
 def norm_and_rotate(
@@ -53,23 +69,37 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> T
     return out.flatten(2, 3).to(q.dtype)
 
 
-def add_feed_forward(x: Tensor, ff: Any, h: Tensor, gate: Tensor | None, **options: Any) -> Tensor:
-    """`gated_residual(x, ff(h), gate)`, with the residual offered to the last matmul."""
+def _activation_of(module: Any) -> dict[str, Any]:
+    if isinstance(module, SwiGLU):
+        return {"activation": "swiglu", "up_first": True}
+    return {"activation": "gelu_tanh" if module.approximate == "tanh" else "gelu"}
+
+
+def _is_bare_feed_forward(ff: Any) -> bool:
     if not is_bare(ff, FeedForward) or len(ff.net) != 3:
+        return False
+    first, dropout, _ = ff.net
+    known = is_bare(first, GELU) or (is_bare(first, SwiGLU) and is_bare(first.activation, nn.SiLU))
+    return known and is_bare(dropout, nn.Dropout) and not (dropout.training and dropout.p)
+
+
+def feeding_feed_forward(dtype: torch.dtype, ff: Any) -> dict[str, Any]:
+    return feeding(dtype, ff.net[0].proj) if _is_bare_feed_forward(ff) else {}
+
+
+def add_feed_forward(x: Tensor, ff: Any, h: Activations, gate: Tensor | None, **options: Any) -> Tensor:
+    """`gated_residual(x, ff(h), gate)`, with the residual offered to the last matmul."""
+    if not _is_bare_feed_forward(ff):
         return gated_residual(x, ff(h), gate, **options)
-    activation, dropout, down = ff.net
-    return project(down, dropout(activation(h)), residual=x, gate=gate, **options)
+    first, _, down = ff.net
+    return project(down, project_for(down, first.proj, h, **_activation_of(first)), residual=x, gate=gate, **options)
 
 
-def _gelu(self: Any, hidden_states: Tensor) -> Tensor:
-    return project(self.proj, hidden_states, activation="gelu_tanh" if self.approximate == "tanh" else "gelu")
-
-
-def _swiglu(self: Any, hidden_states: Tensor) -> Tensor:
-    return project(self.proj, hidden_states, activation="swiglu", up_first=True)
+def _activated(self: Any, hidden_states: Tensor) -> Tensor:
+    return project(self.proj, hidden_states, **_activation_of(self))
 
 
 FEED_FORWARD = {
-    GELU: Fusion(_gelu, "projection + GELU"),
-    SwiGLU: Fusion(_swiglu, "projection + SwiGLU", lambda module: not_bare(module, nn.SiLU, "activation")),
+    GELU: Fusion(_activated, "projection + GELU"),
+    SwiGLU: Fusion(_activated, "projection + SwiGLU", lambda module: not_bare(module, nn.SiLU, "activation")),
 }

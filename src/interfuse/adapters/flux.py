@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters.patching import Fusion
 from interfuse.adapters.pieces import (
-    joint_sequence,
+    adaln_joined,
     norm_options,
     not_bare,
     project,
@@ -40,17 +40,20 @@ def double_block(
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    def before_attention(x: Tensor, norm: Any) -> tuple[Tensor, list[Tensor]]:
+    def before_attention(x: Tensor, norm: Any, is_text: bool) -> tuple[Any, list[Tensor]]:
         shift, scale, *rest = _modulation(norm, temb, 6)
-        return adaln(x, scale, shift, **norm_options(norm.norm)), rest
+        store = shared.feeding_attention(x.dtype, self.attn, stock.FluxAttention, text=is_text)
+        return adaln(x, scale, shift, **norm_options(norm.norm), **store), rest
 
     def after_attention(x: Tensor, attended: Tensor, rest: list[Tensor], norm: Any, ff: Any, clip: bool) -> Tensor:
         gate, shift, scale, ff_gate = rest
-        x, h = residual_adaln(x, attended, gate, scale, shift, **norm_options(norm))
+        x, h = residual_adaln(
+            x, attended, gate, scale, shift, **norm_options(norm), **shared.feeding_feed_forward(x.dtype, ff)
+        )
         return shared.add_feed_forward(x, ff, h, ff_gate, saturate=clip)
 
-    image, image_rest = before_attention(hidden_states, self.norm1)
-    text, text_rest = before_attention(encoder_hidden_states, self.norm1_context)
+    image, image_rest = before_attention(hidden_states, self.norm1, is_text=False)
+    text, text_rest = before_attention(encoder_hidden_states, self.norm1_context, is_text=True)
     image, text, *ip_adapter = self.attn(
         hidden_states=image, encoder_hidden_states=text, image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
@@ -71,11 +74,10 @@ def single_block(
 ) -> tuple[Tensor, Tensor]:
     streams = encoder_hidden_states, hidden_states
     shift, scale, gate = _modulation(self.norm, temb, 3)
-    h, parts = joint_sequence(streams, hidden_states.shape[-1])
-    for x, part in zip(streams, parts, strict=True):
-        adaln(x, scale, shift, **norm_options(self.norm.norm), out=part)
+    store = shared.feeding_attention(hidden_states.dtype, self.attn, stock.FluxAttention, self.proj_mlp)
+    h = adaln_joined(streams, scale, shift, store, **norm_options(self.norm.norm))
     attended = self.attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
-    branch = project_joined(self.proj_out, attended, project(self.proj_mlp, h, activation="gelu_tanh"))
+    branch = project_joined(self.proj_out, attended, self.proj_mlp, h, "gelu_tanh")
     text, image = (
         gated_residual(x, part, gate, saturate=x.dtype == torch.float16)
         for x, part in zip(streams, split_streams(branch, streams), strict=True)
@@ -101,11 +103,8 @@ def attention(
         return shared.attend(self, q, k, v, attention_mask)
 
     streams = encoder_hidden_states, hidden_states
-    if self.fused_projections:
-        q, k, v = shared.split_heads(self, project_streams((self.to_added_qkv, self.to_qkv), streams).chunk(3, -1))
-    else:
-        layers = (self.add_q_proj, self.to_q), (self.add_k_proj, self.to_k), (self.add_v_proj, self.to_v)
-        q, k, v = shared.split_heads(self, [project_streams(pair, streams) for pair in layers])
+    pairs = zip(shared.qkv_layers(self, text=True), shared.qkv_layers(self), strict=True)
+    q, k, v = shared.split_heads(self, [project_streams(pair, streams) for pair in pairs])
     split = encoder_hidden_states.shape[1]
     for norms, span in (
         ((self.norm_added_q, self.norm_added_k), slice(split)),
@@ -137,8 +136,12 @@ def _attention_obstacle(attn: Any) -> str | None:
 
 
 FUSIONS = shared.FEED_FORWARD | {
-    stock.FluxTransformerBlock: Fusion(double_block, "norms + modulation + gated residuals", _double_obstacle),
-    stock.FluxSingleTransformerBlock: Fusion(single_block, "norm + modulation, GELU, gated residual", _single_obstacle),
+    stock.FluxTransformerBlock: Fusion(
+        double_block, "norms + modulation + gated residuals", _double_obstacle, sensitive=("norm1", "norm1_context")
+    ),
+    stock.FluxSingleTransformerBlock: Fusion(
+        single_block, "norm + modulation, GELU, gated residual", _single_obstacle, sensitive=("norm",)
+    ),
     stock.FluxAttention: Fusion(attention, "QK norm + RoPE", _attention_obstacle),
     AdaLayerNormContinuous: Fusion(final_norm, "norm + modulation", lambda norm: not_bare(norm, nn.LayerNorm, "norm")),
 }

@@ -7,26 +7,38 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as stock
 
 from interfuse.adapters.patching import Fusion, is_bare, is_plain
-from interfuse.adapters.pieces import not_bare
+from interfuse.adapters.pieces import feeding, not_bare
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, residual_adaln
 from interfuse.ops.rope import rope
 from interfuse.ops.rope_table import RopeTable
 
 
+def _norm_options(norm: Any) -> dict[str, Any]:
+    return {"norm": "rms", "weight": norm.weight, "eps": norm.variance_epsilon}
+
+
 def rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     if self.weight.dtype != hidden_states.dtype or not is_plain(self.weight):  # the stock result has the wider dtype
         return type(self).forward(self, hidden_states)
-    return adaln(hidden_states, norm="rms", weight=self.weight, eps=self.variance_epsilon)
+    return adaln(hidden_states, **_norm_options(self))
 
 
 def layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    norm = self.post_attention_layernorm
-    if args or norm.weight.dtype != hidden_states.dtype:
-        return type(self).forward(self, hidden_states, *args, **kwargs)
-    attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
-    x, h = residual_adaln(hidden_states, attended, norm="rms", weight=norm.weight, eps=norm.variance_epsilon)
-    return x + self.mlp(h)
+    x, attn, ff, first, second = (
+        hidden_states,
+        self.self_attn,
+        self.mlp,
+        self.input_layernorm,
+        self.post_attention_layernorm,
+    )
+    if args or first.weight.dtype != x.dtype or second.weight.dtype != x.dtype:
+        return type(self).forward(self, x, *args, **kwargs)
+    store = feeding(x.dtype, attn.q_proj, attn.k_proj, attn.v_proj) if is_bare(attn, stock.LlamaAttention) else {}
+    attended, _ = attn(hidden_states=adaln(x, **_norm_options(first), **store), **kwargs)
+    store = feeding(x.dtype, ff.gate_proj, ff.up_proj) if is_bare(ff, stock.LlamaMLP) else {}
+    x, h = residual_adaln(x, attended, **_norm_options(second), **store)
+    return x + ff(h)
 
 
 def attention(
@@ -55,7 +67,7 @@ def attention(
 
 
 def mlp(self: Any, x: Tensor) -> Tensor:
-    return self.down_proj(activation(self.gate_proj(x), self.up_proj(x)))
+    return self.down_proj(activation(self.gate_proj(x), self.up_proj(x), **feeding(x.dtype, self.down_proj)))
 
 
 def _mlp_obstacle(module: Any) -> str | None:
@@ -66,7 +78,10 @@ def _mlp_obstacle(module: Any) -> str | None:
 
 FUSIONS = {
     stock.LlamaDecoderLayer: Fusion(
-        layer, "residual + norm", lambda module: not_bare(module, stock.LlamaRMSNorm, "post_attention_layernorm")
+        layer,
+        "residual + norm",
+        lambda module: not_bare(module, stock.LlamaRMSNorm, "input_layernorm", "post_attention_layernorm"),
+        sensitive=(),
     ),
     stock.LlamaRMSNorm: Fusion(rms_norm, "RMSNorm"),
     stock.LlamaAttention: Fusion(attention, "RoPE"),

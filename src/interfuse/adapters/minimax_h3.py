@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.pieces import norm_options, not_bare
+from interfuse.adapters.pieces import norm_options, not_bare, project
 from interfuse.ops.adaln import adaln, residual_adaln
 
 
@@ -23,9 +23,10 @@ def block(
 ) -> Tensor:
     shift, scale, gate, ff_shift, ff_scale, ff_gate = self.adaln_proj(temb)
     x, rows = hidden_states, adaln_indices
-    h = adaln(x, scale, shift, rows=rows, **norm_options(self.norm1))
-    h = self.attn(h, rotary_emb, attention_mask)
-    x, h = residual_adaln(x, h, gate, ff_scale, ff_shift, rows=rows, **norm_options(self.norm2))
+    store = shared.feeding_attention(x.dtype, self.attn, stock.MiniMaxH3Attention)
+    h = self.attn(adaln(x, scale, shift, rows=rows, **norm_options(self.norm1), **store), rotary_emb, attention_mask)
+    store = shared.feeding_feed_forward(x.dtype, self.ff)
+    x, h = residual_adaln(x, h, gate, ff_scale, ff_shift, rows=rows, **norm_options(self.norm2), **store)
     return shared.add_feed_forward(x, self.ff, h, ff_gate, rows=rows)
 
 
@@ -42,7 +43,7 @@ def attention(
 ) -> Tensor:
     q, k, v = shared.project_qkv(self, hidden_states)
     q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, rotary_emb, "half")
-    return self.to_out[1](self.to_out[0](shared.attend(self, q, k, v, attention_mask)))
+    return self.to_out[1](project(self.to_out[0], shared.attend(self, q, k, v, attention_mask)))
 
 
 def final_norm(self: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:
@@ -52,7 +53,10 @@ def final_norm(self: Any, hidden_states: Tensor, temb: Tensor, timestep_indices:
 
 FUSIONS = shared.FEED_FORWARD | {
     stock.MiniMaxH3TransformerBlock: Fusion(
-        block, "norms + modulation + gated residuals", lambda module: not_bare(module, nn.RMSNorm, "norm1", "norm2")
+        block,
+        "norms + modulation + gated residuals",
+        lambda module: not_bare(module, nn.RMSNorm, "norm1", "norm2"),
+        sensitive=("adaln_proj",),
     ),
     stock.MiniMaxH3TokenRefinerBlock: Fusion(
         refiner_block, "residual + norm", lambda module: not_bare(module, nn.RMSNorm, "norm2")

@@ -28,11 +28,15 @@ class Fusion:
     summary: str
     # Why the stock code must run for now, if it must. Asked on every call, since hooks and processors come and go.
     obstacle: Callable[[Any], str | None] = lambda module: None
+    # For a block whose linear layers may be quantized: the children whose layers may not.
+    sensitive: tuple[str, ...] | None = None
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether this is neither quantized nor sharded by a tensor subclass, and has a dtype that the ops take."""
-    return (type(tensor) is Tensor or type(tensor) is nn.Parameter) and tensor.dtype in FLOATS
+    """Whether this is neither quantized nor sharded by a tensor subclass, nor a float that the ops do not take."""
+    return (type(tensor) is Tensor or type(tensor) is nn.Parameter) and (
+        tensor.dtype in FLOATS or not tensor.is_floating_point()
+    )
 
 
 def is_bare(module: nn.Module, cls: type) -> bool:
@@ -63,7 +67,7 @@ def _innermost_slots(module: nn.Module) -> Iterator[tuple[object, str]]:
 def _suits(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     """Whether the ops can serve a call: they have no backward pass, no float64, and no tensor subclasses."""
     for argument in arguments:
-        if isinstance(argument, Tensor) and argument.is_floating_point() and not is_plain(argument):
+        if isinstance(argument, Tensor) and not is_plain(argument):
             return False
     if not torch.is_grad_enabled():
         return True

@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from interfuse.adapters.patching import is_bare
+from interfuse.backends.scaled import fuses_swiglu
+from interfuse.formats import FORMATS
+from interfuse.nn import Linear
+from interfuse.ops.activation import activation, quantize
+from interfuse.ops.adaln import adaln
 from interfuse.ops.linear import epilogue, linear
+from interfuse.ops.quantized import Quantized
+
+Activations = Tensor | Quantized  # quantized only on the way to a layer that `feeding` has asked
 
 
 def not_bare(parent: nn.Module, cls: type, *names: str) -> str | None:
@@ -30,50 +38,96 @@ def norm_options(norm: Any) -> dict[str, Any]:
     return {"norm": "rms", "weight": norm.weight, "eps": norm.eps}
 
 
-def _is_direct(layer: Any, x: Tensor) -> bool:
-    """Whether a layer's weights can be multiplied with x as they are."""
-    if not is_bare(layer, nn.Linear) or layer.weight.dtype != x.dtype:
-        return False
+def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
+    """The keywords that make a producer quantize for these layers. Empty unless they all want the same."""
+    if not all(is_bare(layer, Linear) for layer in layers):
+        return {}
+    format, tensor_scale = layers[0].wanted_input(dtype)  # type: ignore[operator]
+    if format is None or any(layer.wanted_input(dtype)[0] != format for layer in layers[1:]):  # type: ignore[operator]
+        return {}
+    return {"quantize": format, "tensor_scale": tensor_scale if len(layers) == 1 else None}
+
+
+def _is_direct(layer: Any, x: Activations) -> bool:
+    """Whether `linear` can do a layer's work."""
+    if not is_bare(layer, nn.Linear):
+        return is_bare(layer, Linear)
     device = x.device.type
-    return not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == x.dtype
+    casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+    return layer.weight.dtype == x.dtype and not casts
 
 
-def project(layer: Any, x: Tensor, **stages: Any) -> Tensor:
+def _direct(layer: Any, x: Activations, **stages: Any) -> Tensor:
+    return layer.forward(x, **stages) if isinstance(layer, Linear) else linear(x, layer.weight, layer.bias, **stages)
+
+
+def project(layer: Any, x: Activations, **stages: Any) -> Tensor:
     """`layer(x)`, followed by the given stages of `linear`."""
-    if _is_direct(layer, x):
-        return linear(x, layer.weight, layer.bias, **stages)
-    return epilogue(layer(x), **stages)
+    return _direct(layer, x, **stages) if _is_direct(layer, x) else epilogue(layer(x), **stages)
 
 
-def project_streams(layers: Sequence[Any], streams: Sequence[Tensor]) -> Tensor:
+def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: Any) -> Activations:
+    """A projection and its activation, quantized if `consumer` wants that."""
+    store = feeding(x.dtype, consumer)
+    if not store:
+        return project(layer, x, **activation)
+    if activation["activation"] == "swiglu" and fuses_swiglu(x.device):
+        # A row's scale cannot be found inside a matmul, but this pass reads half of what the other way would.
+        return quantize(project(layer, x, **activation), store["quantize"], tensor_scale=store["tensor_scale"])
+    return epilogue(project(layer, x), **activation, **store)
+
+
+def project_streams(layers: Sequence[Any], streams: Sequence[Activations]) -> Tensor:
     """Each stream through its own layer, written straight into one sequence."""
     if not all(_is_direct(layer, x) for layer, x in zip(layers, streams, strict=True)):
         return torch.cat([layer(x) for layer, x in zip(layers, streams, strict=True)], 1)
-    joint, parts = joint_sequence(streams, layers[0].weight.shape[0])
+    joint, parts = joint_sequence(streams, layers[0].out_features)
     for layer, x, part in zip(layers, streams, parts, strict=True):
-        linear(x, layer.weight, layer.bias, out=part)
+        _direct(layer, x, out=part)
     return joint
 
 
-def project_joined(layer: Any, first: Tensor, second: Tensor) -> Tensor:
-    """`layer(cat([first, second], -1))` as two matmuls into one result, so that nothing is copied."""
-    if not _is_direct(layer, first) or second.dtype != first.dtype:
-        return layer(torch.cat([first, second], -1))
+def project_joined(layer: Any, first: Tensor, up: Any, x: Activations, kind: str) -> Tensor:
+    """`layer(cat([first, act(up(x))], -1))` with no copy: as two matmuls, or joined as it is quantized."""
+    if not is_bare(layer, nn.Linear) or not _is_direct(layer, first):
+        return project(layer, activation(project(up, x), kind=kind, prefix=first, **feeding(first.dtype, layer)))
+    second = project(up, x, activation=kind)
     left, right = layer.weight.split([first.shape[-1], second.shape[-1]], 1)
     out = F.linear(first.flatten(0, -2), left, layer.bias).addmm_(second.flatten(0, -2), right.T)
     return out.unflatten(0, first.shape[:-1])
 
 
-def split_streams(joint: Tensor, streams: Sequence[Tensor]) -> list[Tensor]:
+def split_streams(joint: Any, streams: Sequence[Activations]) -> list[Any]:
     """Views of a joint sequence, as long as `streams` are. Unlike those of `split`, they may be written."""
     parts, start = [], 0
     for x in streams:
-        parts.append(joint[:, start : start + x.shape[1]])
+        parts.append(joint.narrow(1, start, x.shape[1]))
         start += x.shape[1]
     return parts
 
 
-def joint_sequence(streams: Sequence[Tensor], width: int) -> tuple[Tensor, list[Tensor]]:
+def joint_sequence(streams: Sequence[Activations], width: int, format: str | None = None) -> tuple[Any, list[Any]]:
     """An empty sequence with room for all streams, and each one's part of it."""
-    joint = streams[0].new_empty(streams[0].shape[0], sum([x.shape[1] for x in streams]), width)
+    shape, dtype, device = (
+        (streams[0].shape[0], sum([x.shape[1] for x in streams]), width),
+        streams[0].dtype,
+        streams[0].device,
+    )
+    joint = (
+        torch.empty(shape, dtype=dtype, device=device)
+        if format is None
+        else Quantized.empty(format, shape, dtype, device)
+    )
     return joint, split_streams(joint, streams)
+
+
+def adaln_joined(
+    streams: Sequence[Tensor], scale: Tensor, shift: Tensor, store: dict[str, Any], **norm: Any
+) -> Activations:
+    """`adaln(cat(streams, 1), scale, shift, **store)` with no copy."""
+    format = store.get("quantize")
+    by_stream = None if format is None or FORMATS[format].swizzled else format  # tiled scales span the streams
+    joint, parts = joint_sequence(streams, streams[0].shape[-1], by_stream)
+    for x, part in zip(streams, parts, strict=True):
+        adaln(x, scale, shift, **norm, quantize=by_stream, out=part)
+    return joint if format is None or by_stream else quantize(joint, format, tensor_scale=store["tensor_scale"])

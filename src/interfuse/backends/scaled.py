@@ -34,7 +34,13 @@ def has_format(format: str, device: torch.device) -> bool:
     return format in _native_formats(device)
 
 
-has_format._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, without its slow import
+def fuses_swiglu(device: torch.device) -> bool:
+    """Whether a large quantized matmul can be expected to apply SwiGLU itself."""
+    return "fp8_block" in _native_formats(device)  # which is to say Hopper
+
+
+# What torch.compiler.assume_constant_result does, without its second of imports.
+has_format._dynamo_marked_constant = fuses_swiglu._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def multiplies_natively(format: str, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> bool:
@@ -49,6 +55,14 @@ def torch_serves(format: str, x: Tensor, weight: Tensor) -> bool:
     return dense and FORMATS[format].element != "int8" and not torch.version.hip and has_format(format, x.device)
 
 
+def _aligned(vector: Tensor) -> Tensor:
+    return (
+        vector
+        if vector.is_contiguous() and vector.storage_offset() % 8 == 0
+        else vector.clone(memory_format=torch.contiguous_format)
+    )
+
+
 def _recipe(format: str, operand: Operand, per_row: bool, is_weight: bool) -> tuple[list[Tensor], list[int], list[int]]:
     codes, scales, tensor_scale = operand
     swizzled, plain = SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value
@@ -61,7 +75,8 @@ def _recipe(format: str, operand: Operand, per_row: bool, is_weight: bool) -> tu
         return [scales.new_empty(scales.shape[::-1]).T.copy_(scales)], [ScalingType.BlockWise1x128.value], []
     if not per_row:
         return [tensor_scale], [ScalingType.TensorWise.value], []
-    row = (tensor_scale.expand(len(codes)) if scales is None else scales[:, 0]).contiguous()
+    row = tensor_scale.expand(len(codes)) if scales is None else scales[:, 0]
+    row = _aligned(row)
     return [row.view(1, -1) if is_weight else row.view(-1, 1)], [ScalingType.RowWise.value], []
 
 
@@ -79,7 +94,7 @@ def scaled_matmul(format: str, x: Operand, weight: Operand, bias: Tensor | None,
     torch._scaled_mm_v2(  # F.scaled_mm, but with `out`
         x[0].view(element), weight[0].view(element).T,
         *_recipe(format, x, per_row, False), *_recipe(format, weight, per_row, True),
-        bias if late_bias is None else None, out.dtype, (), format in ("fp8", "fp8_tensor"), out=out,
+        None if bias is None or bias is late_bias else _aligned(bias), out.dtype, (), format in ("fp8", "fp8_tensor"), out=out,
     )  # fmt: skip
     if late_bias is not None:
         out += late_bias

@@ -36,7 +36,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     per_head = fuse.RopeTable(*randn(2, 2, 9, 10, 64))
     # Two full waves of tiles, or the matmul is left to torch.
     processors = torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
-    count, width = 128 * processors - 5, 248
+    count, width = 192 * processors - 5, 248
     tokens, weight, halves = randn(count, 72), randn(2 * width, 72) / 8, [(0, 99, 1), (99, count, 0)]
     rotatable, square = randn(2, 9, 768), randn(144, 768) / 28
     cases = {

@@ -1,8 +1,12 @@
-"""Running a model benchmark: one step, stock, compiled and accelerated."""
+"""Running a model benchmark: one step, stock, compiled and accelerated, or quantized by us and by torchao."""
 
+import copy
+import re
 import statistics
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -12,7 +16,8 @@ from interfuse.bench.model_cases import Step
 from interfuse.bench.results import COMPILED, EAGER, OURS, Measurement, Result
 from interfuse.bench.timing import wall_time
 
-ROUNDS, STEPS = 3, 5
+ROUNDS, STEPS = 4, 5
+TORCHAO = "compiled torchao"
 
 
 @contextmanager
@@ -38,11 +43,28 @@ def compiled(model: nn.Module) -> Iterator[None]:
             block._compiled_call_impl = None
 
 
-MODES: dict[str, Callable[[nn.Module], AbstractContextManager[object]]] = {
-    EAGER: nullcontext,
-    COMPILED: compiled,
-    OURS: accelerated,
-}
+Contender = tuple[Step, Callable[[nn.Module], AbstractContextManager[object]]]
+
+
+def _twin(step: Step) -> Step:
+    """A copy that shares the weights, which quantizing replaces but does not write."""
+    return step._replace(model=copy.deepcopy(step.model, {id(weight): weight for weight in step.model.parameters()}))
+
+
+def _quantized_contenders(step: Step, format: str, device: torch.device, skip: Collection[str]) -> dict[str, Contender]:
+    ours = _twin(step)
+    fuse.accelerate(ours.model, quantize=format)
+    contenders: dict[str, Contender] = {OURS: (ours, nullcontext)}
+    if format != "fp8" or device.type != "cuda" or TORCHAO in skip or not find_spec("torchao"):
+        return contenders
+    torchao = import_module("torchao.quantization")
+    config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow(), set_inductor_config=False)
+    same = {name for name, module in ours.model.named_modules() if isinstance(module, fuse.nn.Linear)}
+    in_blocks = {name for name, module in step.model.named_modules() if isinstance(module, nn.Linear) and re.search(r"s\.\d+\.", name)}
+    for label, layers in ((f"{TORCHAO}, our layers", same), (f"{TORCHAO}, all block layers", in_blocks)):
+        contenders[label] = _twin(step), compiled
+        torchao.quantize_(contenders[label][0].model, config, filter_fn=lambda _, name, layers=layers: name in layers)
+    return contenders
 
 
 def _peak_bytes(step: Step, device: torch.device) -> int | None:
@@ -53,21 +75,28 @@ def _peak_bytes(step: Step, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device)
 
 
-@torch.inference_mode()
-def run(step: Step, device: torch.device, skip: Collection[str] = ()) -> Result:
-    modes = {name: mode for name, mode in MODES.items() if name not in skip}
-    result, stock_output = Result(step.name), step.run().float()
-    for name, mode in modes.items():
-        with mode(step.model):
-            error = (step.run().float() - stock_output).norm() / stock_output.norm()
-            result.contenders[name] = Measurement(relative_error=error.item(), peak_bytes=_peak_bytes(step, device))
-    # A GPU at its power limit drifts, so the contenders take turns, and each turn starts with a step that is not timed.
-    times: dict[str, list[float]] = {name: [] for name in modes}
-    for _ in range(ROUNDS):
-        for name, mode in modes.items():
-            with mode(step.model):
-                step.run()
-                times[name] += [wall_time(step.run, device, repeats=1) for _ in range(STEPS)]
-    for name in modes:
+@torch.no_grad()
+def run(step: Step, device: torch.device, skip: Collection[str] = (), quantize: str | None = None) -> Result:
+    contenders: dict[str, Contender] = {EAGER: (step, nullcontext)}
+    if quantize is None:
+        contenders |= {COMPILED: (step, compiled), OURS: (step, accelerated)}
+    else:
+        contenders |= _quantized_contenders(step, quantize, device, skip)
+    contenders = {name: contender for name, contender in contenders.items() if name not in skip}
+    result, stock_output = Result(step.name + (f", {quantize}" if quantize else "")), step.run().float()
+    for name, (own, mode) in contenders.items():
+        with mode(own.model):
+            error = (own.run().float() - stock_output).norm() / stock_output.norm()
+            peak = None if quantize else _peak_bytes(own, device)  # which would count the other contenders' copies
+            result.contenders[name] = Measurement(relative_error=error.item(), peak_bytes=peak)
+
+    # A GPU at its power limit drifts, and is briefly faster after a lighter load. So the contenders take turns, in
+    # both orders, and each turn starts with steps that are not timed.
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(ROUNDS):
+        for name, (own, mode) in list(contenders.items())[:: -1 if number % 2 else 1]:
+            with mode(own.model):
+                times[name] += [wall_time(own.run, device, repeats=1) for _ in range(2 + STEPS)][2:]
+    for name in contenders:
         result.contenders[name].seconds = statistics.median(times[name])
     return result

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
-from interfuse.ops.checks import check_choice, check_dtype, check_norm_numbers, check_shape, out_pair
 from interfuse.formats import ROW_MAX
+from interfuse.ops.checks import check_choice, check_dtype, check_norm_numbers, check_shape, out_pair
 from interfuse.ops.quantized import Quantized, needs_first_pass, out_parts, scale_from, stored_outputs
 from interfuse.ops.rows import Rows, check_rows, split_rows
 

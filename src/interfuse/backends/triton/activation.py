@@ -37,6 +37,16 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         return 1 / (1 + tl.exp2(x * -1.4426950408889634))
 
 
+@triton.jit
+def activate_product(y: tl.tensor, other: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    """A matmul's activation. If it is gated, `other` holds the same columns of the weight's second half."""
+    if JOB.gated:
+        return activate(other, "silu") * y if JOB.up_first else activate(y, "silu") * other
+    else:
+        KIND: tl.constexpr = JOB.kind
+        return activate(y, KIND)
+
+
 @triton.jit(do_not_specialize=["count"])
 def activation_kernel(
     x: tl.tensor, up: tl.tensor, prefix: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor, scales: tl.tensor,
@@ -66,7 +76,7 @@ def tile_shape(width: int, narrowest: int, device: torch.device) -> tuple[int, i
     """Tokens and columns of a program's tile, and its warps."""
     block = max(min(next_power_of_2(width), 2048), narrowest)
     tokens = max(1, 2048 // block)
-    return tokens, block, warps_for(tokens * min(width, block), 8 if narrowest == 1 else 28, device)
+    return tokens, block, warps_for(tokens * min(width, block), 16 if narrowest == 1 else 28, device)
 
 
 def plan(

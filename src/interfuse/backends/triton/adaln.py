@@ -17,11 +17,14 @@ from interfuse.backends.triton.tiles import (
     conceal,
     load,
     own_strides,
+    prefetch,
     store,
     token_numbers,
     token_tile,
 )
 
+AHEAD_BYTES = 0
+EXTRA = {}
 WIDEST_TILE = 32768  # wider rows do not fit in registers, and are read twice
 
 
@@ -79,12 +82,14 @@ def adaln_kernel(
     bias: tl.tensor, index: tl.tensor, tensor_scale: tl.tensor, x_out: tl.tensor, h_out: tl.tensor, scales: tl.tensor,
     strides: tl.tuple, scale_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple,
     weight_offset: tl.tensor, eps: tl.tensor, NORM: tl.constexpr, LIMIT: tl.constexpr, STORE: tl.constexpr,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """x_out = x + gate * branch; h_out = (norm(x_out) * (weight + weight_offset) + bias) * (1 + scale) + shift."""
     strides = strides
     token = token_numbers(tl.program_id(0), count, TOKENS)
     at, live = token_tile(token, count, sizes, TOKENS > 1 or STORE.padded)
+    if AHEAD > 0:
+        prefetch(x, strides.x, at, sizes, AHEAD, WIDTH, BLOCK)
     at, valid = with_row(index, rows, at, live)
 
     if NORM is not None and WIDTH > BLOCK:
@@ -154,9 +159,9 @@ def plan(
     width = x.shape[-1]
     tokens, block, warps = tile_shape(width, x.device)
     return launcher(
-        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps},
+        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps} | EXTRA,
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
         count=math.prod(sizes), rows=rows, weight_offset=float(weight_offset) or None, eps=float(eps),
         NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,
-        WIDTH=width, TOKENS=tokens, BLOCK=block,
+        WIDTH=width, TOKENS=tokens, BLOCK=block, AHEAD=AHEAD_BYTES // (width * x.element_size()) if tokens == 1 else 0,
     )  # fmt: skip

@@ -62,15 +62,14 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    if NATIVE:
-        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:  # adding a number whose last bit is worth one step makes the hardware round
-        size = tl.minimum(tl.abs(x), 448.0)
-        binade = tl.maximum(_bits(size) & 0x7F800000, 121 << 23)  # subnormal codes have the steps of 2**-6
-        magic = binade + (20 << 23)
-        code = _bits(size + _float(magic)) - magic + (binade >> 20) - (121 << 3)
-        return tl.where(x == x, code | (_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8)
+def _round_to_e4m3(x: tl.tensor) -> tl.tuple:
+    """The nearest code, and its magnitude. Adding a number whose last bit is worth one step does the rounding."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    binade = tl.maximum(_bits(size) & 0x7F800000, 121 << 23)  # subnormal codes have the steps of 2**-6
+    magic = binade + (20 << 23)
+    total = size + _float(magic)
+    code = _bits(total) - magic + (binade >> 20) - (121 << 3)
+    return tl.where(x == x, code | (_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8), total - _float(magic)
 
 
 @triton.jit
@@ -135,15 +134,16 @@ def locate_scales(
 
 
 @triton.jit
-def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """From the bits of each block's largest magnitude: its scale as stored, and what its values are multiplied by."""
     if FORMAT.scale == "e8m0":  # the least power of two that brings the peak down to 448, which is 1.75 * 2**8
         code = tl.where(peak < 0x7F800000, tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 0), 255)
         return code.to(tl.uint8), _float((254 - code) << 23)
     elif FORMAT.scale == "e4m3":
         overall = tl.maximum(tl.load(tensor_scale), FLOOR)
-        code = to_e4m3(_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest), NATIVE)
-        return code, tl.where(code == 0, 0.0, tl.div_rn(1.0, tl.where(code == 0, 1.0, from_e4m3(code) * overall)))
+        # Not the hardware's cast: ptxas 12.8 loses half of its results when they are both stored and read back.
+        code, scale = _round_to_e4m3(_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest))
+        return code, tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * overall)))
     else:
         scale = tl.maximum(_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
         return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), tl.div_rn(1.0, scale)
@@ -173,7 +173,7 @@ def store_result(
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
             # Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale.
-            scale, inverse = _scales(tl.max(_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT, STORE.native_fp8)
+            scale, inverse = _scales(tl.max(_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
@@ -190,6 +190,7 @@ def store_result(
         elif out is not None:
             where = locate(out, strides, at, start + tl.max_contiguous(tl.arange(0, BLOCK), RUN)[None, :])
             if FORMAT.element == "e4m3":
-                tl.store(where, to_e4m3(x, STORE.native_fp8), mask)
+                codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if STORE.native_fp8 else _round_to_e4m3(x)[0]
+                tl.store(where, codes, mask)
             else:  # the minimum keeps the sum from fusing with the product before it, which would skip a rounding
                 tl.store(where, _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8), mask)

@@ -93,3 +93,20 @@ def store(
 ) -> None:
     """Round a tile, once, and write it."""
     tl.store(locate(pointer, strides, coordinates, columns), tile.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def prefetch(
+    pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, sizes: tl.tuple, AHEAD: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ask an NVIDIA GPU's L2 for the row that a program AHEAD tokens later will load."""
+    LAST: tl.constexpr = len(sizes) - 1
+    LINE: tl.constexpr = 1024 // pointer.dtype.element_ty.primitive_bitwidth
+    later = at[:LAST] + (at[LAST] + AHEAD,)
+    columns = tl.arange(0, BLOCK // LINE) * LINE
+    wanted = (columns < WIDTH) & (later[LAST] < reveal(sizes[LAST]))
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }", "=r,l,r",
+        [locate(pointer, strides, later, columns).to(tl.int64), wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

@@ -1,0 +1,66 @@
+"""Replacing the linear layers of a model's blocks with quantized ones."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from interfuse.adapters.patching import Fusion, is_bare
+from interfuse.adapters.report import Report
+from interfuse.formats import FORMATS
+from interfuse.nn import Linear
+from interfuse.ops.quantized import MAX_ROW_WIDTH
+
+Filter = Callable[[str, nn.Linear], bool]
+
+
+def check_quantizable(label: str, component: nn.Module) -> None:
+    """Offloading keeps its own lists of a model's tensors, which new layers would not be on."""
+    for module in component.modules():
+        offloaded = "group_offloading" in getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
+        if offloaded or any(weight.is_meta for weight in module.parameters(recurse=False)):
+            raise ValueError(f"{label} is offloaded or has no weights yet; load it, quantize it, and then offload it")
+
+
+def _candidates(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each layer's full name, its block, and its path there. Holding no layer lets each be freed as it is replaced."""
+    blocks = [(name, m) for name, m in component.named_modules(prefix=prefix) if type(m) in fusions]
+    blocks = [(name, m) for name, m in blocks if fusions[type(m)].sensitive is not None]
+    for name, block in blocks:
+        sensitive = fusions[type(block)].sensitive or ()
+        for path in [path for path, layer in block.named_modules() if isinstance(layer, nn.Linear)]:
+            if path.partition(".")[0] not in sensitive and "lora_" not in path:
+                yield f"{name}.{path}".lstrip("."), block, path
+
+
+def _fitting(format: str, depth: int) -> str:
+    """A rotation that does not divide a layer's width gives way to the largest one that does."""
+    if not FORMATS[format].rotation:
+        return format
+    fits = [name for name, other in FORMATS.items() if 0 < other.rotation <= FORMATS[format].rotation]
+    return next((name for name in fits if depth % FORMATS[name].rotation == 0), "int8")
+
+
+def _obstacle(layer: Any) -> str | None:
+    if isinstance(layer, Linear):
+        return f"not quantized again: it is already in {layer.format}"
+    if not is_bare(layer, nn.Linear) or not layer.weight.is_floating_point():
+        return "not quantized: it is hooked, or is another library's layer"
+    return f"not quantized: it is wider than {MAX_ROW_WIDTH}" if layer.in_features > MAX_ROW_WIDTH else None
+
+
+def quantize_blocks(
+    prefix: str, component: nn.Module, fusions: dict[type, Fusion], format: str, filter: Filter | None, report: Report
+) -> None:
+    """One layer at a time, so that memory never exceeds the model's by more than a layer."""
+    for name, block, path in _candidates(prefix, component, fusions):
+        layer: Any = block.get_submodule(path)
+        if filter is not None and not filter(name, layer):
+            continue
+        fitting = _fitting(format, layer.in_features)
+        if not isinstance(layer, Linear) or layer.format != fitting:
+            if obstacle := _obstacle(layer):
+                report.skipped[name] = obstacle
+                continue
+            block.set_submodule(path, Linear.from_linear(layer, fitting))
+        report.fused[name] = f"quantized to {fitting}"

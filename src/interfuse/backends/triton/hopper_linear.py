@@ -1,0 +1,238 @@
+"""The matmul for Hopper, in Gluon: one warp feeds three warp groups, which share each tile of the weight.
+
+A large matmul holds an H100 at its power limit, so its speed follows the energy spent moving operands. Tiles of
+192 x 256, which plain Triton cannot express, and a path through them that finds the L2 warm, read a quarter less from
+device memory than cuBLAS does.
+"""
+
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from interfuse.backends.triton.activation import activate_product
+from interfuse.backends.triton.adaln import add_gated
+from interfuse.backends.triton.rows import with_row
+from interfuse.backends.triton.tiles import token_tile
+
+mbarrier, tma = hopper.mbarrier, hopper.tma
+# These were renamed after Triton 3.6.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+GROUPS, SLAB, HALF = gl.constexpr(3), gl.constexpr(64), gl.constexpr(128)  # a group sums SLAB tokens by 2 * HALF
+STAGES, DEPTH_BYTES = gl.constexpr(3), 128
+CHUNK, RING = gl.constexpr(32), gl.constexpr(4)  # columns finished at a time, and buffers that they leave through
+BAND = gl.constexpr(12)  # rows of tiles that are worked through together
+
+OPTIONS = {"num_warps": 4, "maxnreg": 128}  # per thread at launch; the feeding warp then gives its share away
+
+
+@gluon.jit
+def _tile_count(count: gl.tensor, JOB: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(count, GROUPS * SLAB) * gl.cdiv(JOB.width, HALF if JOB.gated else 2 * HALF)
+
+
+@gluon.jit
+def _place(tile: gl.tensor, count: gl.tensor, JOB: gl.constexpr) -> gl.tuple:
+    """A tile's first token, and the first weight row of each half. Each band starts where the last one ended."""
+    STEP: gl.constexpr = HALF if JOB.gated else 2 * HALF
+    ACROSS: gl.constexpr = (JOB.width + STEP - 1) // STEP
+    band, within = tile // (BAND * ACROSS), tile % (BAND * ACROSS)
+    height = gl.minimum(gl.cdiv(count, GROUPS * SLAB) - band * BAND, BAND)
+    first = gl.where(band % 2 == 0, within // height, ACROSS - 1 - within // height) * STEP
+    return (band * BAND + within % height) * (GROUPS * SLAB), (first, first + (JOB.width if JOB.gated else HALF))
+
+
+@gluon.jit
+def _advance(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, count: gl.tensor, JOB: gl.constexpr) -> None:
+    x_tiles, weight_tiles, full, empty = pipe
+    DEPTH: gl.constexpr = x.block_type.shape[1]
+    STEPS: gl.constexpr = (JOB.depth + DEPTH - 1) // DEPTH
+    stage, phase, backwards = 0, 1, 0
+    for tile in range(gl.program_id(0), _tile_count(count, JOB), gl.num_programs(0)):
+        top, firsts = _place(tile, count, JOB)
+        for step in range(STEPS):
+            k = gl.where(backwards == 1, STEPS - 1 - step, step) * DEPTH
+            mbarrier.wait(empty.index(stage), phase)
+            mbarrier.expect(full.index(stage), GROUPS * x.block_type.nbytes + 2 * weight.block_type.nbytes)
+            for group in gl.static_range(GROUPS):
+                tma_load(x, [top + group * SLAB, k], full.index(stage), x_tiles.index(stage * GROUPS + group))
+            for half in gl.static_range(2):
+                tma_load(weight, [firsts[half], k], full.index(stage), weight_tiles.index(stage * 2 + half))
+            stage, phase = _advance(stage, phase)
+        backwards ^= 1  # the end of x that the last tile read is the one still in the L2
+
+
+@gluon.jit
+def _chunks(half: gl.tensor) -> gl.tuple:
+    """Four runs of CHUNK columns. Each thread keeps the values it has."""
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
+    even, odd = gl.split(gl.permute(gl.reshape(half, (SLAB, 2, 2, CHUNK)), (0, 3, 1, 2)))
+    first, third = gl.split(even)
+    second, fourth = gl.split(odd)
+    return (
+        gl.convert_layout(first, LAYOUT, assert_trivial=True), gl.convert_layout(second, LAYOUT, assert_trivial=True),
+        gl.convert_layout(third, LAYOUT, assert_trivial=True), gl.convert_layout(fourth, LAYOUT, assert_trivial=True),
+    )  # fmt: skip
+
+
+@gluon.jit
+def _load_columns(vector: gl.tensor, step: gl.constexpr, firsts: gl.tuple, JOB: gl.constexpr) -> gl.tensor:
+    """A scale or a bias for each column of a tile."""
+    column = gl.arange(0, 2 * HALF, gl.BlockedLayout([2], [32], [4], [0]))
+    row = gl.where(column < HALF, firsts[0] + column, firsts[1] + column - HALF)
+    return gl.load(vector + row * step, row < (2 * JOB.width if JOB.gated else JOB.width), other=0)
+
+
+@gluon.jit
+def _scale_and_bias(
+    sums: gl.tensor, x_scale: gl.tensor, scales: gl.tensor, biases: gl.tensor, CHUNK_INDEX: gl.constexpr
+) -> gl.tensor:
+    """`scales` and `biases` are in shared memory, or None."""
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
+    y = sums.to(gl.float32)
+    if scales is not None:
+        y = y * x_scale * scales.slice(CHUNK_INDEX * CHUNK, CHUNK).load(COLUMNS)[None, :]
+    if biases is not None:
+        y += biases.slice(CHUNK_INDEX * CHUNK, CHUNK).load(COLUMNS)[None, :]
+    return y
+
+
+@gluon.jit
+def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffer: gl.tensor, ready: gl.tensor) -> None:
+    mbarrier.expect(ready, residual.block_type.nbytes)
+    tma_load(residual, [top, first], ready, buffer)
+
+
+@gluon.jit
+def _multiply(
+    bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
+    weight_scales: gl.tensor, out: gl.tensor, gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple,
+    pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    x_tiles, weight_tiles, full, empty = pipe
+    buffers, arrived, columns = staging
+    DEPTH: gl.constexpr = x_tiles.shape[2]
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, DEPTH // 4])
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
+    scales = None if weight_scales is None else columns.index(2 * GROUP)
+    biases = None if bias is None else columns.index(2 * GROUP + 1)
+    stage, phase = 0, 0
+    for tile in range(gl.program_id(0), _tile_count(count, JOB), gl.num_programs(0)):
+        top, firsts = _place(tile, count, JOB)
+        top += GROUP * SLAB
+        # What the epilogue needs is asked for now, and arrives behind the sums.
+        token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
+        x_scale = 1.0 if x_scales is None else gl.load(x_scales + token * JOB.x_step, token < count, other=0)
+        if weight_scales is not None:
+            column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, JOB)
+        if bias is not None:
+            column_biases = _load_columns(bias, 1, firsts, JOB)
+        if residual is not None:
+            tma.store_wait(0)
+            barrier()
+            for i in gl.static_range(RING):
+                slot = GROUP * RING + i
+                _fetch_residual(residual, top, firsts[0] + i * CHUNK, buffers.index(slot), arrived.index(slot))
+
+        left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
+        right = gl.zeros((SLAB, HALF), left.dtype, SUMS)
+        for _ in range((JOB.depth + DEPTH - 1) // DEPTH):
+            mbarrier.wait(full.index(stage), phase)
+            slab = x_tiles.index(stage * GROUPS + GROUP)
+            left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
+            right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
+            left, right = hopper.warpgroup_mma_wait(0, (left, right))
+            mbarrier.arrive(empty.index(stage))
+            stage, phase = _advance(stage, phase)
+
+        if weight_scales is not None:
+            scales.store(column_scales)
+        if bias is not None:
+            biases.store(column_biases.to(gl.float32))
+        if residual is not None:
+            at, live = token_tile(token, count, sizes, True)
+            at, valid = with_row(index, rows, at, live)
+        sums = _chunks(left) + _chunks(right)
+        for i in gl.static_range(RING if JOB.gated else 2 * RING):
+            first, slot = firsts[0] + i * CHUNK, GROUP * RING + i % RING
+            y = _scale_and_bias(sums[i], x_scale, scales, biases, i)
+            other = _scale_and_bias(sums[i + RING], x_scale, scales, biases, i + RING) if JOB.gated else None
+            y = activate_product(y, other, JOB)
+            if residual is None:
+                tma.store_wait(RING - 1)
+                barrier()
+            else:
+                mbarrier.wait(arrived.index(slot), i // RING)
+                before = buffers.index(slot).load(LAYOUT).to(gl.float32)
+                column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
+                y = add_gated(before, y, gate, gate_strides, at, column, (column < JOB.width) & live, valid, JOB.limit)
+            buffers.index(slot).store(y.to(out.dtype))
+            hopper.fence_async_shared()
+            barrier()
+            tma_store(out, [top, first], buffers.index(slot))
+            if residual is not None and i >= 1 and i <= RING:  # the buffer before this one is free again
+                tma.store_wait(1)
+                barrier()
+                slot = GROUP * RING + i - 1
+                _fetch_residual(residual, top, first + (RING - 1) * CHUNK, buffers.index(slot), arrived.index(slot))
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["count"])
+def linear_kernel(
+    x: gl.tensor, weight: gl.tensor, bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor,
+    x_scales: gl.tensor, weight_scales: gl.tensor, out: gl.tensor,
+    gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, JOB: gl.constexpr,
+) -> None:  # fmt: skip
+    """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
+    DEPTH: gl.constexpr = x.block_type.shape[1]
+    pipe = (
+        gl.allocate_shared_memory(x.dtype, [STAGES * GROUPS, SLAB, DEPTH], x.layout),
+        gl.allocate_shared_memory(x.dtype, [STAGES * 2, HALF, DEPTH], weight.layout),
+        _barriers(STAGES, 1),
+        _barriers(STAGES, GROUPS),
+    )
+    staging = (
+        gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout),
+        _barriers(GROUPS * RING, 1),
+        gl.allocate_shared_memory(gl.float32, [GROUPS * 2, 2 * HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    )
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 0)),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 1)),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 2)),
+            (_feed, (x, weight, pipe, count, JOB)),
+        ],
+        [4, 4, 1],  # warps of each but the first
+        [160, 160, 32],  # and registers
+    )  # fmt: skip
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+def describe(matrix: torch.Tensor, role: str) -> Any:
+    """A descriptor for "x", "weight" or "out"."""
+    bits = 8 * matrix.element_size()
+    depth = 8 * DEPTH_BYTES // bits
+    block = {"x": [SLAB.value, depth], "weight": [HALF.value, depth], "out": [SLAB.value, CHUNK.value]}[role]
+    return TensorDescriptor.from_tensor(matrix, block, gl.NVMMASharedLayout(block[1] * bits // 8, bits, rank=2))

@@ -1,0 +1,91 @@
+"""A linear layer with a quantized weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interfuse.ops.activation import quantize
+from interfuse.ops.linear import input_format, linear
+from interfuse.ops.quantized import Quantized, check_storage
+
+_SCALES = ("scales", "tensor_scale", "input_scale")
+
+
+class Linear(nn.Linear):
+    """`interfuse.linear` with a weight of its own. It is a `torch.nn.Linear`, so that LoRA libraries wrap it.
+
+    Its parts are plain parameters and buffers, which offloading can move. `weight` is a view of them.
+
+    Args:
+        input_scale: a calibrated tensor scale for NVFP4 activations, which saves the pass that would find one.
+        weight_only: leave the activations alone, even where the GPU could multiply the format.
+    """
+
+    scales: Tensor | None
+    tensor_scale: Tensor | None
+    input_scale: Tensor | None
+    dtype_probe: Tensor
+
+    def __init__(
+        self,
+        weight: Quantized,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        weight_only: bool = False,
+    ) -> None:
+        nn.Module.__init__(self)
+        if not isinstance(weight, Quantized) or len(weight.shape) != 2:
+            raise TypeError(f"weight must be a Quantized [N, K], got {weight!r:.60}; see Linear.from_linear")
+        check_storage("weight", weight.format, weight.shape, weight.codes, weight.scales, weight.tensor_scale)
+        self.format, self.weight_only = weight.format, weight_only
+        self.out_features, self.in_features = weight.shape
+        self.codes = nn.Parameter(weight.codes, requires_grad=False)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+        for name, scale in zip(_SCALES, (weight.scales, weight.tensor_scale, input_scale), strict=True):
+            self.register_buffer(name, scale)
+        self.register_buffer("dtype_probe", weight.codes.new_empty(0, dtype=weight.dtype), persistent=False)
+
+    @classmethod
+    def from_linear(cls, layer: nn.Linear, format: str) -> Linear:
+        return cls(quantize(layer.weight.detach(), format), layer.bias).train(layer.training)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """It follows `.to()`. PEFT makes its adapters in it."""
+        return self.dtype_probe.dtype
+
+    @property
+    def weight(self) -> Quantized:  # type: ignore[override]
+        shape = self.out_features, self.in_features
+        return Quantized(self.format, shape, self.compute_dtype, self.codes, self.scales, self.tensor_scale)
+
+    def wanted_input(self, dtype: torch.dtype) -> tuple[str | None, Tensor | None]:
+        """The `quantize` and `tensor_scale` with which a producer can hand this layer its input."""
+        format = None if self.weight_only else input_format(self.weight, dtype)
+        return format, self.input_scale if format == "nvfp4" else None
+
+    def forward(self, x: Any, **stages: Any) -> Tensor:  # type: ignore[override]
+        """x is a tensor or a `Quantized`; `stages` are the keywords of `interfuse.linear`."""
+        weight: Any = self.weight
+        if self.weight_only:
+            weight = weight.dequantize(x.dtype)
+        elif self.input_scale is not None and isinstance(x, Tensor) and self.wanted_input(x.dtype)[0] == "nvfp4":
+            x = quantize(x, "nvfp4", tensor_scale=self.input_scale)
+        bias = self.bias
+        return linear(x, weight, bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype), **stages)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        """Scales move with the module, but a cast would round them."""
+        scales = [getattr(self, name) for name in _SCALES]
+        super()._apply(fn, recurse)
+        for name, before in zip(_SCALES, scales, strict=True):
+            if before is not None and getattr(self, name).dtype != before.dtype:
+                setattr(self, name, before.to(getattr(self, name).device))
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}"
