@@ -17,8 +17,9 @@ def test_info(capsys):
 
 
 def test_check_passes(capsys):
-    assert main(["check"]) == 0
-    assert capsys.readouterr().out.endswith(" passed, 0 failed\n")
+    status, lines = main(["check"]), capsys.readouterr().out.splitlines()
+    assert [line for line in lines if "FAIL" in line] == []
+    assert status == 0 and lines[-1].endswith(" passed, 0 failed")
 
 
 def test_check_catches_a_wrong_kernel(capsys, monkeypatch):

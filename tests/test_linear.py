@@ -120,7 +120,7 @@ def test_a_quantized_weight(format, dtype, monkeypatch, backend):
     x, weight, bias = operands(dtype, (2, 37, 256), 128)
     x[0, 1] = 0
     packed = fuse.quantize(weight, format)
-    out, meets = fuse.linear(x, packed, bias), input_format(packed, dtype)
+    out, meets = fuse.linear(x, packed, bias), input_format(format, packed.shape, packed.device, dtype)
     seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
     assert out.dtype == dtype and torch.equal(out[0, 1], bias)
     assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))

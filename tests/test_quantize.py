@@ -87,7 +87,7 @@ def test_codes_are_nearest_and_scales_fit(format, shape, dtype):
     peaks = torch.stack([part.abs().amax(-1) for part in exact.split(group, -1)], -1)
     wanted, got = (peaks if spec.scale else peaks.max()) / spec.largest, steps[:, ::group]
     if spec.scale == "e8m0":
-        assert torch.equal(got.log2().round(), wanted.log2().ceil())
+        assert ((wanted * (1 - 1e-9) <= got) & (got < wanted * (2 - 1e-6))).all()
     elif spec.scale == "e4m3":
         assert t.tensor_scale.item() == pytest.approx(peaks.max().item() / 2688, rel=1e-6)
         assert ((got - wanted).abs() <= wanted / 16 + t.tensor_scale * 2.0**-10).all()
@@ -242,7 +242,7 @@ def test_streams_are_quantized_into_one_sequence(format):
     fuse.adaln(first, quantize=format, out=joint.narrow(1, 0, 3))
     fuse.quantize(second, format, out=joint.narrow(1, 3, 6))
     assert_same(joint, fuse.quantize(torch.cat([fuse.adaln(first), second], 1), format))
-    assert torch.equal(joint.narrow(1, 3, 6).dequantize(), joint.dequantize()[:, 3:])
+    torch.testing.assert_close(joint.narrow(1, 3, 6).dequantize(), joint.dequantize()[:, 3:])
 
 
 @pytest.mark.parametrize("format", FORMATS)

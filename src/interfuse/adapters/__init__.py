@@ -32,8 +32,8 @@ FAMILIES = {
 def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None = None) -> Report:
     """Run a model's norms, modulation, RoPE, activations and residuals as fused kernels, in place.
 
-    Unless `quantize` is given, only rounding changes. Weights, state-dict keys and hooks stay as they are, and a call that needs gradients runs the
-    stock code. Calling this twice is harmless.
+    Unless `quantize` is given, only rounding changes: weights, state-dict keys and hooks stay as they are, and a call
+    that needs gradients runs the stock code. Calling this twice is harmless.
 
     Args:
         model: a module, or a pipeline, whose modules are each accelerated.

@@ -28,9 +28,9 @@ def attention_obstacle(attn: Any, processor: type, *norms: tuple[str, str]) -> s
 
 
 def split_heads(attn: Any, projections: list[Tensor]) -> list[Tensor]:
-    """q, k and v from one projection or three. The head count comes from the width, which tensor parallelism changes."""
+    """q, k and v from one projection or three. Heads are counted from the width, which tensor parallelism changes."""
     parts = projections[0].chunk(3, -1) if len(projections) == 1 else projections
-    return [x.unflatten(-1, (-1, attn.head_dim)) for x in parts]
+    return [torch.unflatten(x, -1, (-1, attn.head_dim)) for x in parts]
 
 
 def project_qkv(attn: Any, x: Activations) -> list[Tensor]:

@@ -47,7 +47,10 @@ def is_bare(module: nn.Module, cls: type) -> bool:
         return False
     if "forward" in module.__dict__ and not _is_innermost(module, module.forward):
         return False
-    return all(weight is None or is_plain(weight) for weight in module._parameters.values())
+    for weight in module._parameters.values():  # noqa: SIM110  # a generator would double the cost of this hot check
+        if weight is not None and not is_plain(weight):
+            return False
+    return True
 
 
 def _is_innermost(module: nn.Module, forward: object) -> bool:

@@ -50,7 +50,7 @@ def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
 
 def _is_direct(layer: Any, x: Activations) -> bool:
     """Whether `linear` can do a layer's work."""
-    if not is_bare(layer, nn.Linear):
+    if type(layer) is Linear or not is_bare(layer, nn.Linear):
         return is_bare(layer, Linear)
     device = x.device.type
     casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype

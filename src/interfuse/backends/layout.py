@@ -32,6 +32,8 @@ def merge_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[
 
 def as_matrix(tensor: Tensor) -> Tensor | None:
     """A view with all leading axes joined, or None if that would take a copy."""
+    if tensor.dim() > 1 and tensor.is_contiguous():
+        return tensor.flatten(0, -2)
     sizes, _ = merge_axes(tensor.shape[:-1], [tensor.stride()])
     return tensor.view(sizes[1], tensor.shape[-1]) if len(sizes) == 2 and sizes[0] == 1 else None
 

@@ -13,6 +13,8 @@ from interfuse.formats import FORMATS
 
 Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tensor scale
 
+_DEPTH_MULTIPLES = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}
+
 
 @cache
 def _native_formats(device: torch.device) -> frozenset[str]:
@@ -45,7 +47,7 @@ has_format._dynamo_marked_constant = fuses_swiglu._dynamo_marked_constant = True
 
 def multiplies_natively(format: str, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether a weight `[rows, depth]` is worth quantizing the activations for. Otherwise it is expanded."""
-    multiple = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}.get(format, 16)
+    multiple = _DEPTH_MULTIPLES.get(format, 16)
     return has_format(format, device) and dtype != torch.float32 and rows % 16 == 0 and depth % multiple == 0
 
 
@@ -56,11 +58,9 @@ def torch_serves(format: str, x: Tensor, weight: Tensor) -> bool:
 
 
 def _aligned(vector: Tensor) -> Tensor:
-    return (
-        vector
-        if vector.is_contiguous() and vector.storage_offset() % 8 == 0
-        else vector.clone(memory_format=torch.contiguous_format)
-    )
+    """cuBLAS reads scales and biases 16 bytes at a time."""
+    usable = vector.is_contiguous() and vector.storage_offset() % 8 == 0
+    return vector if usable else vector.clone(memory_format=torch.contiguous_format)
 
 
 def _recipe(format: str, operand: Operand, per_row: bool, is_weight: bool) -> tuple[list[Tensor], list[int], list[int]]:
@@ -75,8 +75,7 @@ def _recipe(format: str, operand: Operand, per_row: bool, is_weight: bool) -> tu
         return [scales.new_empty(scales.shape[::-1]).T.copy_(scales)], [ScalingType.BlockWise1x128.value], []
     if not per_row:
         return [tensor_scale], [ScalingType.TensorWise.value], []
-    row = tensor_scale.expand(len(codes)) if scales is None else scales[:, 0]
-    row = _aligned(row)
+    row = _aligned(tensor_scale.expand(len(codes)) if scales is None else scales[:, 0])
     return [row.view(1, -1) if is_weight else row.view(-1, 1)], [ScalingType.RowWise.value], []
 
 
@@ -91,10 +90,11 @@ def scaled_matmul(format: str, x: Operand, weight: Operand, bias: Tensor | None,
     element = torch.float4_e2m1fn_x2 if format == "nvfp4" else torch.float8_e4m3fn
     per_row = x[1] is not None or weight[1] is not None
     late_bias = bias if format == "fp8_block" else None  # that recipe has no bias
+    fast_sums = format in ("fp8", "fp8_tensor")  # which the block formats do not offer
     torch._scaled_mm_v2(  # F.scaled_mm, but with `out`
         x[0].view(element), weight[0].view(element).T,
         *_recipe(format, x, per_row, False), *_recipe(format, weight, per_row, True),
-        None if bias is None or bias is late_bias else _aligned(bias), out.dtype, (), format in ("fp8", "fp8_tensor"), out=out,
+        None if bias is None or bias is late_bias else _aligned(bias), out.dtype, (), fast_sums, out=out,
     )  # fmt: skip
     if late_bias is not None:
         out += late_bias

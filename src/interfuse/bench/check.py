@@ -28,7 +28,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     def indices(count: int) -> Tensor:
         return torch.randint(count, (2, 9), generator=generator, device="cpu").to(device)
 
-    x, narrow, wide = randn(2, 9, 3000) + 1, randn(2, 9, 40), randn(2, 20000) + 1
+    x, narrow, wide = randn(2, 9, 3000) + 1, randn(2, 9, 40), randn(2, 40000) + 1
     gate, scale, shift = randn(3, 2, 9000).chunk(3, -1)
     q, k, _ = randn(2, 9, 14, 128).split([10, 2, 2], 2)
     cache = fuse.RopeTable.build(64, 96, device=device)
@@ -39,12 +39,12 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     count, width = 192 * processors - 5, 248
     tokens, weight, halves = randn(count, 72), randn(2 * width, 72) / 8, [(0, 99, 1), (99, count, 0)]
     rotatable, square = randn(2, 9, 768), randn(144, 768) / 28
-    cases = {
+    cases: dict[str, Callable[[], Any]] = {
         "residual_adaln, indexed": partial(
             fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=x[0, 0], rows=indices(3)
         ),
         "adaln, segments": partial(fuse.adaln, narrow, randn(2, 40), randn(2, 40), rows=[(0, 4, 1), (4, 9, 0)]),
-        "adaln, wide rows": partial(fuse.adaln, wide, weight=randn(20000), bias=randn(20000), weight_offset=1.0),
+        "adaln, wide rows": partial(fuse.adaln, wide, weight=randn(40000), bias=randn(40000), weight_offset=1.0),
         "gated_residual": partial(fuse.gated_residual, x, x, gate[0, :, None], saturate=True),
         "rope, positions": partial(fuse.rope, q, k, cache, pairing="half", positions=indices(64)),
         "rms_rope, matrices": partial(fuse.rms_rope, q, k, matrices, randn(128), randn(128)),

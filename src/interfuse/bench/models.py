@@ -60,7 +60,11 @@ def _quantized_contenders(step: Step, format: str, device: torch.device, skip: C
     torchao = import_module("torchao.quantization")
     config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow(), set_inductor_config=False)
     same = {name for name, module in ours.model.named_modules() if isinstance(module, fuse.nn.Linear)}
-    in_blocks = {name for name, module in step.model.named_modules() if isinstance(module, nn.Linear) and re.search(r"s\.\d+\.", name)}
+    in_blocks = {
+        name
+        for name, module in step.model.named_modules()
+        if isinstance(module, nn.Linear) and re.search(r"s\.\d+\.", name)
+    }
     for label, layers in ((f"{TORCHAO}, our layers", same), (f"{TORCHAO}, all block layers", in_blocks)):
         contenders[label] = _twin(step), compiled
         torchao.quantize_(contenders[label][0].model, config, filter_fn=lambda _, name, layers=layers: name in layers)

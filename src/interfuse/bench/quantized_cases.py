@@ -40,12 +40,13 @@ def store_case(base: Case, shape: tuple[int, int], format: str, find_scale: bool
         *others, last = formulas.as_list(base.formula(i))
         return [*others, formulas.quantize_rows(last, format)]
 
+    op = base.name.split()[0]
     stored = sum(torch.Size(part.shape).numel() * part.dtype.itemsize for part in parts(FORMATS[format], shape) if part)
     return replace(
         base, name=f"{base.name} into {format}" + ", scale found" * find_scale, draw=draw, ours=ours,
         bytes_moved=base.bytes_moved - 2 * shape[0] * shape[1] + stored, exact=base.formula,
         formula=formula if format in ("fp8", "int8") else None,
-        peers={} if find_scale else peers.quantizing(base.name.split()[0], format, base.formula, base.peers.get("SGLang")),
+        peers={} if find_scale else peers.quantizing(op, format, base.formula, base.peers.get("SGLang")),
     )  # fmt: skip
 
 
@@ -59,11 +60,15 @@ def linear_case(tokens: int, depth: int, rows: int, format: str | None, activati
 
     def formula(i: Inputs) -> torch.Tensor:
         product = F.linear(i.x, i.weight)
-        return formulas.activate(*product.chunk(2, -1), kind="silu") if activation else product
+        return formulas.activate(product[:, : rows // 2], product[:, rows // 2 :], "silu") if activation else product
 
     def ours(i: Inputs) -> Call:
         weight = fuse.quantize(i.weight, format) if format else i.weight
-        meets = input_format(weight, BF16) if isinstance(weight, fuse.Quantized) else None
+        meets = (
+            input_format(weight.format, weight.shape, weight.device, BF16)
+            if isinstance(weight, fuse.Quantized)
+            else None
+        )
         x = fuse.quantize(i.x, meets) if meets else i.x
         return lambda: fuse.linear(x, weight, activation=activation)
 

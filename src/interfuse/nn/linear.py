@@ -60,12 +60,16 @@ class Linear(nn.Linear):
 
     @property
     def weight(self) -> Quantized:  # type: ignore[override]
-        shape = self.out_features, self.in_features
-        return Quantized(self.format, shape, self.compute_dtype, self.codes, self.scales, self.tensor_scale)
+        # Read from the module's tables: through its attributes this would take as long as a launch.
+        held: Any = self._buffers
+        parts = self._parameters["codes"], held["scales"], held["tensor_scale"]
+        return Quantized(self.format, (self.out_features, self.in_features), held["dtype_probe"].dtype, *parts)  # type: ignore[arg-type]
 
     def wanted_input(self, dtype: torch.dtype) -> tuple[str | None, Tensor | None]:
         """The `quantize` and `tensor_scale` with which a producer can hand this layer its input."""
-        format = None if self.weight_only else input_format(self.weight, dtype)
+        if self.weight_only:
+            return None, None
+        format = input_format(self.format, (self.out_features, self.in_features), self.codes.device, dtype)
         return format, self.input_scale if format == "nvfp4" else None
 
     def forward(self, x: Any, **stages: Any) -> Tensor:  # type: ignore[override]
@@ -73,7 +77,7 @@ class Linear(nn.Linear):
         weight: Any = self.weight
         if self.weight_only:
             weight = weight.dequantize(x.dtype)
-        elif self.input_scale is not None and isinstance(x, Tensor) and self.wanted_input(x.dtype)[0] == "nvfp4":
+        elif self.format == "nvfp4" and isinstance(x, Tensor) and self.wanted_input(x.dtype)[1] is not None:
             x = quantize(x, "nvfp4", tensor_scale=self.input_scale)
         bias = self.bias
         return linear(x, weight, bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype), **stages)

@@ -1,5 +1,6 @@
 """A matmul, plain or quantized, with the work that follows it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,16 +55,15 @@ def linear(
         scales = x.scales, x.tensor_scale, weight.scales, weight.tensor_scale
         tensors, format = (x.codes, weight.codes, bias, residual, gate, index, *scales, out), weight.format
     else:
-        tensors, format = (x, weight, bias, residual, gate, index, None, None, None, None, out), None  # type: ignore[assignment]
+        tensors, format = (x, weight, bias, residual, gate, index, None, None, None, None, out), None
     return _OP.run(tensors, (segments, activation, up_first, saturate, format, getattr(x, "dtype", None)))[0]
 
 
-def input_format(weight: Quantized, dtype: torch.dtype) -> str | None:
-    """The format in which activations of `dtype` best meet a weight, or None if they should stay as they are."""
-    rows, depth = weight.shape
-    if depth > MAX_ROW_WIDTH or not scaled.multiplies_natively(weight.format, rows, depth, dtype, weight.device):
+def input_format(format: str, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> str | None:
+    """The format in which activations of `dtype` best meet such a weight, or None if they should stay as they are."""
+    if shape[1] > MAX_ROW_WIDTH or not scaled.multiplies_natively(format, shape[0], shape[1], dtype, device):
         return None
-    return "fp8" if weight.format in _FP8 else weight.format  # a scale per row takes one pass, and is closer
+    return "fp8" if format in _FP8 else format  # a scale per row takes one pass, and is closer
 
 
 def _check_depth(x: Any, weight: Any) -> None:
@@ -77,7 +77,9 @@ def _check_depth(x: Any, weight: Any) -> None:
 def _matching(x: Any, weight: Any) -> tuple[Any, Any]:
     """Both operands quantized alike, or both plain."""
     _check_depth(x, weight)
-    format = input_format(weight, x.dtype) if isinstance(weight, Quantized) else None
+    format = (
+        input_format(weight.format, weight.shape, weight.device, x.dtype) if isinstance(weight, Quantized) else None
+    )
     if isinstance(x, Quantized):
         if format is not None and (x.format == weight.format or (x.format in _FP8 and format in _FP8)):
             return x, weight

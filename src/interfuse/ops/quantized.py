@@ -16,7 +16,7 @@ from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 MAX_ROW_WIDTH = 32768  # for a scale per row: a kernel holds the row in registers
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Quantized:
     """Plain tensors that stand for one of `shape` and `dtype`. docs/quantization.md gives each format's layout."""
 

@@ -37,7 +37,7 @@ def from_minifloat(codes: Tensor, element: str) -> Tensor:
 
 
 def hadamard_signs(size: int, device: torch.device) -> Tensor:
-    """A Kronecker power of the 4x4 matrix of ones with a negative anti-diagonal. Over sqrt(size) it is its own inverse."""
+    """A Kronecker power of the 4x4 matrix of ones with a negative anti-diagonal. Its square is `size` times I."""
     signs = four = 1 - 2 * torch.eye(4, dtype=torch.float32, device=device).flip(0)
     while len(signs) < size:
         signs = torch.kron(signs, four)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
+from interfuse.backends.triton import launch
 from interfuse.backends.triton.codes import covered, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
 from interfuse.backends.triton.rows import load_rows, modulated_layout, with_row
@@ -18,13 +19,13 @@ from interfuse.backends.triton.tiles import (
     load,
     own_strides,
     prefetch,
+    rounded,
     store,
     token_numbers,
     token_tile,
 )
 
-AHEAD_BYTES = 0
-EXTRA = {}
+AHEAD_BYTES = 2 << 20  # how far before their loads rows are asked into the L2
 WIDEST_TILE = 32768  # wider rows do not fit in registers, and are read twice
 
 
@@ -62,7 +63,7 @@ def _residual(
     if branch is not None:
         update = load(branch, strides.branch, at, columns, mask)
         h = add_gated(h, update, gate, strides.gate, at, columns, mask, valid, LIMIT)
-        h = h.to(x.dtype.element_ty).to(tl.float32)
+        h = rounded(h, x.dtype.element_ty)
     return h
 
 
@@ -113,6 +114,11 @@ def adaln_kernel(
         if x_out is not None:
             store(x_out, strides.x_out, at, columns, mask, h)
         if h_out is not None or scales is not None:
+            # Asked for before the sums, whose barriers would otherwise leave their latency bare.
+            if scale is not None:
+                scale_tile = load_rows(scale, strides.scale, at, columns, mask, valid)
+            if shift is not None:
+                shift_tile = load_rows(shift, strides.shift, at, columns, mask, valid)
             if NORM is not None:
                 if WIDTH <= BLOCK:
                     mean, squares = _moments(h, mask, WIDTH, NORM)
@@ -123,9 +129,9 @@ def adaln_kernel(
             if bias is not None:
                 h += load(bias, strides.bias, at, columns, columns < WIDTH)
             if scale is not None:
-                h = tl.fma(h, load_rows(scale, strides.scale, at, columns, mask, valid), h)
+                h = tl.fma(h, scale_tile, h)
             if shift is not None:
-                h += load_rows(shift, strides.shift, at, columns, mask, valid)
+                h += shift_tile
             store_result(
                 h_out, strides.h_out, scales, scale_strides, tensor_scale, at, token, count, live, start, h,
                 x.dtype.element_ty, STORE, WIDTH,
@@ -140,8 +146,8 @@ def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
     """
     block = max(next_power_of_2(width), 128) if width <= WIDEST_TILE else 8192
     tokens = max(1, 1024 // block)
-    # On an H100, 16 to 28 elements a thread are fastest. Columns past the width compile away, so they do not count.
-    return tokens, block, warps_for(tokens * min(width, block), 28, device)
+    # On an H100, up to 44 elements a thread are fastest. Columns past the width compile away, so they do not count.
+    return tokens, block, warps_for(tokens * min(width, block), 44, device)
 
 
 def plan(
@@ -158,10 +164,12 @@ def plan(
 
     width = x.shape[-1]
     tokens, block, warps = tile_shape(width, x.device)
+    # A norm's registers leave room for too few rows in flight to cover the latency of device memory.
+    prefetches = norm is not None and tokens == 1 and x.stride(-1) == 1 and launch.target_of(x.device).startswith("sm_")
     return launcher(
-        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps} | EXTRA,
+        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps},
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
         count=math.prod(sizes), rows=rows, weight_offset=float(weight_offset) or None, eps=float(eps),
         NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,
-        WIDTH=width, TOKENS=tokens, BLOCK=block, AHEAD=AHEAD_BYTES // (width * x.element_size()) if tokens == 1 else 0,
+        WIDTH=width, TOKENS=tokens, BLOCK=block, AHEAD=AHEAD_BYTES // (width * x.element_size()) if prefetches else 0,
     )  # fmt: skip

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
-from interfuse.backends.triton.tiles import conceal, locate, reveal, store
+from interfuse.backends.triton.tiles import conceal, locate, reveal, rounded, store
 from interfuse.formats import SMALLEST_SCALE, STORES, Format
 
 FLOOR = tl.constexpr(SMALLEST_SCALE)
@@ -20,14 +20,14 @@ class Store(NamedTuple):
     """How a kernel writes its result."""
 
     format: Format | None
-    native_fp8: bool  # before Hopper, Triton's cast to e4m3 is missing or rounds twice
+    native_fp8: bool  # the GPU has an instruction for it
     padded: bool  # programs also run for the rows that pad the scales
 
 
 def store_for(name: str | None, device: torch.device) -> Store:
     target = launch.target_of(device)
     format = None if name is None else STORES[name]
-    return Store(format, target.startswith("sm_") and int(target[3:]) >= 90, format is not None and format.swizzled)
+    return Store(format, target.startswith("sm_") and int(target[3:]) >= 89, format is not None and format.swizzled)
 
 
 def scale_strides(strides: Ints | None) -> Ints | None:
@@ -70,6 +70,18 @@ def _round_to_e4m3(x: tl.tensor) -> tl.tuple:
     total = size + _float(magic)
     code = _bits(total) - magic + (binade >> 20) - (121 << 3)
     return tl.where(x == x, code | (_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8), total - _float(magic)
+
+
+@triton.jit
+def _cast_to_e4m3(x: tl.tensor) -> tl.tensor:
+    """The same codes from the hardware, four to a register. ptxas 12.8 can lose a pair that is used on its own."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b16 low, high;
+        cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+        cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+        mov.b32 $0, {low, high}; }""",
+        "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -141,7 +153,6 @@ def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> t
         return code.to(tl.uint8), _float((254 - code) << 23)
     elif FORMAT.scale == "e4m3":
         overall = tl.maximum(tl.load(tensor_scale), FLOOR)
-        # Not the hardware's cast: ptxas 12.8 loses half of its results when they are both stored and read back.
         code, scale = _round_to_e4m3(_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest))
         return code, tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * overall)))
     else:
@@ -164,7 +175,7 @@ def store_result(
     if FORMAT is None:
         store(out, strides, at, columns, mask, tile)
     else:
-        x = tl.where(mask, tile.to(DTYPE).to(tl.float32), 0.0)
+        x = tl.where(mask, rounded(tile, DTYPE), 0.0)
         if FORMAT.rotation > 0:
             x = rotate(x, FORMAT.rotation)
         if FORMAT.scale is None:
@@ -190,7 +201,6 @@ def store_result(
         elif out is not None:
             where = locate(out, strides, at, start + tl.max_contiguous(tl.arange(0, BLOCK), RUN)[None, :])
             if FORMAT.element == "e4m3":
-                codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if STORE.native_fp8 else _round_to_e4m3(x)[0]
-                tl.store(where, codes, mask)
+                tl.store(where, _cast_to_e4m3(x) if STORE.native_fp8 else _round_to_e4m3(x)[0], mask)
             else:  # the minimum keeps the sum from fusing with the product before it, which would skip a rounding
                 tl.store(where, _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8), mask)

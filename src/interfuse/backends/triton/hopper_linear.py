@@ -5,6 +5,7 @@ A large matmul holds an H100 at its power limit, so its speed follows the energy
 device memory than cuBLAS does.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -157,9 +158,9 @@ def _multiply(
             mbarrier.arrive(empty.index(stage))
             stage, phase = _advance(stage, phase)
 
-        if weight_scales is not None:
+        if scales is not None:
             scales.store(column_scales)
-        if bias is not None:
+        if biases is not None:
             biases.store(column_biases.to(gl.float32))
         if residual is not None:
             at, live = token_tile(token, count, sizes, True)
@@ -212,9 +213,12 @@ def linear_kernel(
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 0)),
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 1)),
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, gate_strides, sizes, count, rows, pipe, staging, JOB, 2)),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
+                         gate_strides, sizes, count, rows, pipe, staging, JOB, 0)),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
+                         gate_strides, sizes, count, rows, pipe, staging, JOB, 1)),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
+                         gate_strides, sizes, count, rows, pipe, staging, JOB, 2)),
             (_feed, (x, weight, pipe, count, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first
@@ -230,9 +234,16 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
     return barriers
 
 
+@cache
+def _block(role: str, itemsize: int) -> tuple[list[int], Any]:
+    rows, columns = (
+        (SLAB.value, CHUNK.value)
+        if role == "out"
+        else (SLAB.value if role == "x" else HALF.value, DEPTH_BYTES // itemsize)
+    )
+    return [rows, columns], gl.NVMMASharedLayout(columns * itemsize, 8 * itemsize, rank=2)
+
+
 def describe(matrix: torch.Tensor, role: str) -> Any:
     """A descriptor for "x", "weight" or "out"."""
-    bits = 8 * matrix.element_size()
-    depth = 8 * DEPTH_BYTES // bits
-    block = {"x": [SLAB.value, depth], "weight": [HALF.value, depth], "out": [SLAB.value, CHUNK.value]}[role]
-    return TensorDescriptor.from_tensor(matrix, block, gl.NVMMASharedLayout(block[1] * bits // 8, bits, rank=2))
+    return TensorDescriptor.from_tensor(matrix, *_block(role, matrix.element_size()))

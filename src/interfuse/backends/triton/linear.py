@@ -117,7 +117,7 @@ def choose_tile(
     on_hopper = target == "sm_90" and KNOWN_GLUON
     if element == "int8" or (element == "e4m3" and not target.startswith("sm_")):  # torch has no good matmul for these
         return SMALL if 4 * tiles < processors else HOPPER if on_hopper else LARGE
-    # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all that there is to gain.
+    # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain.
     # With no pass to save, the gain is in energy, and shows only in a long matmul.
     waves = max(cdiv(tiles, processors), 2 if activation == "swiglu" or adds else 12)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
@@ -139,6 +139,17 @@ def _library_gelu(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
     torch._addmm_activation(bias, as_matrix(x), weight.T, use_gelu=True, out=as_matrix(out))  # type: ignore[arg-type]
 
 
+def _library_fp8(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
+    """torch's matmul for contiguous operands with a scale per row, in a quarter of the composite form's host time."""
+    x, weight, bias, _, _, _, x_scales, _, weight_scales, _, out = tensors
+    if math.gcd(16, *addresses) != 16:
+        return NotImplemented
+    return torch._scaled_mm(
+        x.flatten(0, -2).view(torch.float8_e4m3fn), weight.view(torch.float8_e4m3fn).T,
+        x_scales.view(-1, 1), weight_scales.view(1, -1), bias, None, out.dtype, True, out=out.flatten(0, -2),
+    )  # fmt: skip
+
+
 def _scale_step(scales: Tensor | None) -> int | None:
     """From one row's scale to the next; 0 for a tensor scale, and None if there is no one step."""
     matrix = None if scales is None else as_matrix(scales)
@@ -149,7 +160,8 @@ def plan(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, index: Tensor | None,
     x_scales: Tensor | None, x_tensor_scale: Tensor | None, weight_scales: Tensor | None,
     weight_tensor_scale: Tensor | None, out: Tensor,
-    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, format: str | None, dtype: torch.dtype,
+    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, format: str | None,
+    dtype: torch.dtype,
 ) -> Kernel:  # fmt: skip
     width, depth, count = out.shape[-1], x.shape[-1], math.prod(out.shape[:-1])
     matrices = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
@@ -166,6 +178,9 @@ def plan(
         launch.target_of(x.device), processors, count, len(weight), element, activation, residual is not None
     )
     gated = activation == "swiglu"
+    if tile is None and element == "e4m3" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
+        dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
+        return _library_fp8 if dense else decline
     if tile is None or (tile is HOPPER and gated and residual is not None):
         return decline
     tiles = cdiv(count, tile.tokens) * cdiv(width, tile.half * (1 if gated else 2))

@@ -12,6 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from interfuse.backends.layout import Ints, broadcast_strides, merge_axes
 
@@ -79,12 +80,34 @@ def locate(pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """To fp32. For bf16 on NVIDIA, Triton's own code takes half as many instructions again."""
+    if x.dtype == tl.bfloat16 and is_cuda():
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }",
+            "=r,=r,r", [x], tl.float32, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The fp32 values that storing in DTYPE would leave. NVIDIA's cast of a pair is far faster than that of one."""
+    if tl.bfloat16 == DTYPE and is_cuda():
+        pairs = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, pack=2)
+        return widen(pairs)
+    else:
+        return x.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
 def load(
     pointer: tl.tensor, strides: tl.tuple, coordinates: tl.tuple, columns: tl.tensor, mask: tl.tensor,
     other: tl.tensor = 0.0,
 ) -> tl.tensor:  # fmt: skip
     """A tile in fp32, with `other` where it is masked."""
-    return tl.load(locate(pointer, strides, coordinates, columns), mask, other).to(tl.float32)
+    return widen(tl.load(locate(pointer, strides, coordinates, columns), mask, other))
 
 
 @triton.jit
