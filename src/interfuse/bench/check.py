@@ -38,7 +38,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     processors = torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 2
     count, width = 192 * processors - 5, 248
     tokens, weight, halves = randn(count, 72), randn(2 * width, 72) / 8, [(0, 99, 1), (99, count, 0)]
-    rotatable, square = randn(2, 9, 768), randn(144, 768) / 28
+    rotatable, square = randn(2, 9, 768), randn(144, 768) / 32  # exact on any device
     cases: dict[str, Callable[[], Any]] = {
         "residual_adaln, indexed": partial(
             fuse.residual_adaln, x, randn(2, 9, 3000), gate, scale, shift, norm="rms", weight=x[0, 0], rows=indices(3)
