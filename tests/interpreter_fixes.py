@@ -21,6 +21,11 @@ def _widen(handle):
     return interpreter.TensorHandle(_convert_float(handle.data, tl.bfloat16, tl.float32).view(np.float32), tl.float32)
 
 
+def _boolean(mask):
+    """A compared scalar keeps its operands' dtype when it is broadcast, which Triton 3.9 refuses in a mask."""
+    return interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+
+
 def install():
     builder = interpreter.InterpreterBuilder
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
@@ -32,6 +37,9 @@ def install():
 
     interpreter._convert_float = _convert_float
     interpreter._patch_lang_tensor = patch_tensor_and_index
+    load, store = builder.create_masked_load, builder.create_masked_store
+    builder.create_masked_load = lambda self, at, mask, *rest: load(self, at, _boolean(mask), *rest)
+    builder.create_masked_store = lambda self, at, value, mask, *rest: store(self, at, value, _boolean(mask), *rest)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(  # one rounding, as on a GPU
         (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar

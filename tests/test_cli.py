@@ -51,6 +51,13 @@ def test_each_benchmark_computes_its_formula(case, device):
     )
 
 
+@pytest.mark.parametrize("case", [c for c in op_cases.standard_cases(512) if c.recast], ids=lambda case: case.name)
+def test_both_forms_of_a_formula_agree(case):
+    inputs = ops._draw(case, torch.device("cpu"), seed=0)
+    formula, recast = case.recast(inputs)
+    torch.testing.assert_close(formula(recast), case.formula(inputs))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["bench", "-k", "nothing"], "no benchmark matches"), (["bench", "--output", __file__], "File exists")],

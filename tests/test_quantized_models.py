@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import perplexity
 import pytest
 import torch
 from oracle import randn
@@ -183,3 +184,9 @@ def test_compiles_to_one_graph(name, device, native):
     torch.compiler.reset()
     model.compile_repeated_blocks(fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     assert distance(predict(model, inputs), expected) < 0.02
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("format", ["fp8", "int8_convrot"])
+def test_perplexity_rises_by_less_than_five_percent(format):
+    assert perplexity.of_smollm(format, activations=True) < 1.05 * perplexity.of_smollm()

@@ -2,6 +2,7 @@
 
 from interfuse import nn
 from interfuse.adapters import Report, accelerate, restore
+from interfuse.checkpoints import CheckpointError, load_checkpoint, save_checkpoint
 from interfuse.dispatch import use_backend
 from interfuse.ops.activation import activation, quantize
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
@@ -11,6 +12,7 @@ from interfuse.ops.rope import rms_rope, rope
 from interfuse.ops.rope_table import RopeTable
 
 __all__ = [
+    "CheckpointError",
     "Quantized",
     "Report",
     "RopeTable",
@@ -19,11 +21,13 @@ __all__ = [
     "adaln",
     "gated_residual",
     "linear",
+    "load_checkpoint",
     "nn",
     "quantize",
     "residual_adaln",
     "restore",
     "rms_rope",
     "rope",
+    "save_checkpoint",
     "use_backend",
 ]

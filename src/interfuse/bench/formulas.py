@@ -21,6 +21,24 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
     return part.to(x.dtype) if width == x.shape[-1] else torch.cat((part.to(x.dtype), x[..., width:]), -1)
 
 
+def rotate_full_width(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
+    """As diffusers and transformers write it, with tables that hold each value twice."""
+    width = cos.shape[-1]
+    part = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
+    if pairing == "interleaved":
+        a, b = part.unflatten(-1, (-1, 2)).unbind(-1)
+        partner = torch.stack((-b, a), -1).flatten(-2)
+    else:
+        a, b = part.chunk(2, -1)
+        partner = torch.cat((-b, a), -1)
+    part = (part * cos + partner * sin).to(x.dtype)
+    return part if width == x.shape[-1] else torch.cat((part, x[..., width:]), -1)
+
+
+def repeated(table: Tensor, pairing: str) -> Tensor:
+    return table.repeat_interleave(2, -1) if pairing == "interleaved" else torch.cat((table, table), -1)
+
+
 def head_norm(x: Tensor, weight: Tensor) -> Tensor:
     """Per head, or across heads if the weight is that wide."""
     rows = x if len(weight) == x.shape[-1] else x.flatten(2)

@@ -29,6 +29,8 @@ class Case:
     peers: dict[str, Callable[[Inputs], Call]] = field(default_factory=dict)
     wall: bool = False  # time the whole call, host included
     exact: Any = None  # the formula that errors are measured from, if it is another
+    # The same job with other operands. Inductor is sensitive to how a formula is written, so it gets both forms.
+    recast: Callable[[Inputs], tuple[Any, Inputs]] | None = None
     flops: int | None = None  # for a case that arithmetic limits, not memory
 
 
@@ -61,11 +63,19 @@ def rms_rope_case(
             i.q, i.k, table, i.q_weight, i.k_weight, pairing=pairing, across_heads=across_heads
         )
 
+    def full_width(i: Inputs) -> list[Tensor]:
+        normed = formulas.head_norm(i.q, i.q_weight), formulas.head_norm(i.k, i.k_weight)
+        return [formulas.rotate_full_width(x, i.cos, i.sin, pairing) for x in normed]
+
+    def recast(i: Inputs) -> tuple[Any, Inputs]:
+        tables = {"cos": formulas.repeated(i.cos, pairing), "sin": formulas.repeated(i.sin, pairing)}
+        return full_width, Inputs(**vars(i) | tables)
+
     notes = f"{_name(table_dtype)} {'2x2' if matrices else 'cos/sin'}"
     notes += (f", {rotary} turn" if rotary else "") + (", across heads" if across_heads else "")
     moved = 8 * math.prod(shape) + length * pairs * (4 if matrices else 2) * table_dtype.itemsize
     rivals = {} if across_heads else peers.rms_rope(layout, pairing, rotary)
-    return Case(f"rms_rope {layout} {shape} {pairing}, {notes}", moved, draw, formula, ours, rivals)
+    return Case(f"rms_rope {layout} {shape} {pairing}, {notes}", moved, draw, formula, ours, rivals, recast=recast)
 
 
 def cached_rope_case(tokens: int, pairing: str, in_place: bool, heads: tuple[int, int] = (32, 8)) -> Case:
@@ -118,10 +128,22 @@ def adaln_case(op: str, length: int, width: int, split: int | None, rms: bool = 
         given = {name: value for name, value in options.items() if value is not None}
         return partial(getattr(fuse, op), *operands, norm="rms" if rms else "layer", rows=i.rows, **given)
 
+    def recast(i: Inputs) -> tuple[Any, Inputs]:
+        index = (torch.arange(length, device=i.x.device) >= (split or 0)).long()
+        return formula, Inputs(**vars(i) | {"rows": index})
+
     name = f"{op} {length} x {width}, {'indexed' if split is None else 'segments'}"
     name += "" if op == "gated_residual" else ", rms" if rms else ", layer"
     streams = {"adaln": 2, "gated_residual": 3, "residual_adaln": 4}[op]
-    return Case(name, 2 * streams * length * width, draw, formula, ours, peers.adaln(op, split, rms))
+    return Case(
+        name,
+        2 * streams * length * width,
+        draw,
+        formula,
+        ours,
+        peers.adaln(op, split, rms),
+        recast=None if split is None else recast,
+    )
 
 
 def activation_case(kind: str, length: int, width: int, gated: bool) -> Case:

@@ -23,14 +23,16 @@ def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs]
         # Multiplying is faster than clone(), so it is the harder bar.
         return partial(torch.mul, torch.randn(case.bytes_moved // 4, dtype=torch.bfloat16, device=device), 2)
 
-    def compiled(inputs: Inputs) -> Call:
-        return partial(torch.compile(case.formula, fullgraph=True, dynamic=False), inputs)
+    def compiled(formula: Any, inputs: Inputs) -> Call:
+        return partial(torch.compile(formula, fullgraph=True, dynamic=False), inputs)
 
     contenders = {OURS: case.ours}
     if case.flops is None:
         contenders[ONE_LAUNCH if case.wall else CEILING] = ceiling
     if case.formula is not None:
-        contenders |= {EAGER: lambda inputs: partial(case.formula, inputs), COMPILED: compiled}
+        contenders |= {EAGER: lambda inputs: partial(case.formula, inputs), COMPILED: partial(compiled, case.formula)}
+    if (recast := case.recast) is not None and not case.wall:
+        contenders[f"{COMPILED}, second form"] = lambda inputs: compiled(*recast(inputs))
     return contenders | {
         name: bind for name, bind in case.peers.items() if device.type == "cuda" and peers.installed(name)
     }
@@ -81,7 +83,7 @@ def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collecti
     result = Result(case.name, None if case.wall or case.flops else case.bytes_moved, case.flops)
     torch.compiler.reset()  # cases share their formulas' code, and would use up its recompile limit
     for name, bind in _contenders(case, device).items():
-        if name in skip:
+        if name.partition(",")[0] in skip:
             continue
         try:
             result.contenders[name] = _measure(case, bind, device, accuracy and name not in (CEILING, ONE_LAUNCH))

@@ -1,0 +1,21 @@
+"""compressed-tensors' block formats. Their scales are in plain rows, and their tensor scales are reciprocals."""
+
+from interfuse.checkpoints.files import Checkpoint, CheckpointError
+from interfuse.checkpoints.layers import Layer, Shape, optional_scalar, read_blocks, scalar
+
+
+def read_nvfp4(file: Checkpoint, name: str, shape: Shape) -> Layer:
+    if f"{name}.weight_shape" in file or not file[f"{name}.weight_scale"].dtype.is_floating_point:
+        raise CheckpointError(f"{name} holds packed integers or MXFP4, which are not supported")
+    layer = read_blocks(file, f"{name}.weight_packed", f"{name}.weight_scale", shape, "nvfp4", swizzled=False)
+    weight_scale, input_scale = (
+        scalar(file, f"{name}.weight_global_scale"),
+        optional_scalar(file, f"{name}.input_global_scale"),
+    )
+    if weight_scale == 0:
+        raise CheckpointError(f"{name}.weight_global_scale is zero")
+    return layer._replace(tensor_scale=1 / weight_scale, input_scale=1 / input_scale if input_scale else None)
+
+
+def read_mxfp8(file: Checkpoint, name: str, shape: Shape) -> Layer:
+    return read_blocks(file, f"{name}.weight", f"{name}.weight_scale", shape, "mxfp8", swizzled=False)

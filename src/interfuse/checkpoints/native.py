@@ -1,0 +1,79 @@
+"""Our own checkpoints: the model's tensors under their own names, and a header that lists the quantized layers."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json, section
+from interfuse.checkpoints.layers import Layer, Shape, expect, optional_scalar, scalar
+from interfuse.formats import FORMATS, parts
+from interfuse.formats.swizzle import unswizzle
+from interfuse.nn import Linear
+
+HEADER, VERSION = "interfuse", 1
+
+
+def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model, quantized or not, as one safetensors file. It appears whole or not at all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    tensors: dict[str, Tensor] = {}
+    storages = set()
+    # Computed buffers are saved too, since a model on the meta device has no values for them. Tied weights come once.
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter) or ".base_layer." in key:
+            raise ValueError(
+                f"{key} is offloaded, wrapped by a LoRA or held by another library; undo that before saving"
+            )
+        if not key.endswith("dtype_probe"):
+            storage = tensor.device, tensor.untyped_storage().data_ptr()
+            tensors[key] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
+            storages.add(storage)
+    layers = {
+        name: {"format": layer.format, "weight_only": layer.weight_only}
+        for name, layer in model.named_modules()
+        if isinstance(layer, Linear)
+    }
+    path = Path(path)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"path must name a file in an existing folder, got {path}")
+    draft = path.with_name(f".{path.name}.{uuid4().hex}.tmp")
+    try:
+        save_file(tensors, draft, {"format": "pt", HEADER: json.dumps({"version": VERSION, "layers": layers})})
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def header_layers(file: Checkpoint) -> dict[str, Any]:
+    if HEADER not in file.metadata:
+        return {}
+    header = parse_json(file.metadata[HEADER], "the header")
+    if header.get("version") != VERSION:
+        raise CheckpointError(
+            f"the file has format version {header.get('version')!r}, and this release reads {VERSION}"
+        )
+    return section(header, "layers", "the header")
+
+
+def read(file: Checkpoint, name: str, shape: Shape, entry: dict[str, Any]) -> Layer:
+    if entry.get("format") not in tuple(FORMATS):
+        raise CheckpointError(f"{name} is in the format {entry.get('format')!r}, which is not supported")
+    format = FORMATS[entry["format"]]
+    codes, scales = (
+        part and expect(f"{name}.{key}", file[f"{name}.{key}"], (part.dtype,), part.shape)
+        for key, part in zip(("codes", "scales"), parts(format, shape), strict=True)
+    )
+    if format.swizzled and isinstance(scales, torch.Tensor):
+        scales = unswizzle(scales)[: shape[0], : -(-shape[1] // format.block)]
+    tensor_scale = scalar(file, f"{name}.tensor_scale") if format.tensor_range else None
+    input_scale = optional_scalar(file, f"{name}.input_scale")
+    return Layer(entry["format"], codes, scales, tensor_scale, input_scale, bool(entry.get("weight_only")))  # type: ignore[arg-type]
