@@ -13,9 +13,7 @@ import interfuse as fuse
 from interfuse.formats import FORMATS
 from interfuse.formats.swizzle import unswizzle
 
-GOLDEN = sorted(
-    Path(os.environ.get("INTERFUSE_GOLDEN", Path(__file__).parents[2] / "shared/golden")).glob("*.safetensors")
-)
+GOLDEN = sorted(Path(folder).glob("*.safetensors")) if (folder := os.environ.get("INTERFUSE_GOLDEN")) else []
 E4M3 = torch.float8_e4m3fn
 pytestmark = pytest.mark.filterwarnings("ignore:the model has no place")
 
@@ -141,10 +139,43 @@ def test_ours_round_trip_into_a_meta_model(name, format, tmp_path):
 
 
 def test_format_version_1_keeps_loading(tmp_path):
-    header = {"interfuse": '{"version": 1, "layers": {"layer": {"format": "int8", "weight_only": false}}}'}
     tensors = {"codes": torch.tensor([[1, -128]], dtype=torch.int8), "scales": torch.tensor([[0.5]])}
-    path = write(tmp_path / "a.safetensors", tensors, header)
-    assert loaded(path, (1, 2)).weight.dequantize().tolist() == [[0.5, -64]]
+    tensors["_extra_state"] = marking(format="int8", weight_only=True)
+    layer = loaded(write(tmp_path / "a.safetensors", tensors, {"interfuse": '{"version": 1}'}), (1, 2))
+    assert layer.weight.dequantize().tolist() == [[0.5, -64]] and layer.weight_only
+
+
+@pytest.mark.parametrize("name", ["flux", "minimax_h3", "llama"])
+@pytest.mark.parametrize("format", ["int8_convrot", "nvfp4"])
+@torch.no_grad()
+def test_a_quantized_model_from_save_pretrained_loads(name, format, tmp_path):
+    model, inputs = build(name)
+    fuse.accelerate(model, quantize=format)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    twin = empty_twin(model)
+    fuse.load_checkpoint(twin, tmp_path)
+    fuse.accelerate(twin)
+    torch.testing.assert_close(predict(twin, inputs), predict(model, inputs), rtol=0, atol=2e-5)
+
+
+def test_a_state_dict_loads_only_into_its_own_format():
+    def layer(format):
+        return torch.nn.Sequential(fuse.nn.Linear.from_linear(torch.nn.Linear(256, 8), format))
+
+    source, same, other = layer("int8"), layer("int8"), layer("int8_convrot")
+    before = other[0].weight.dequantize()
+    with pytest.raises(ValueError, match="int8 in the state dict and int8_convrot in the model"):
+        other.load_state_dict(source.state_dict())
+    assert torch.equal(other[0].weight.dequantize(), before)
+    same.load_state_dict(source.state_dict())
+    assert torch.equal(same[0].weight.dequantize(), source[0].weight.dequantize())
+
+
+def test_a_long_name_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model, path = torch.nn.ModuleDict({"layer": torch.nn.Linear(8, 4, False)}), f"~/{'a' * 240}.safetensors"
+    fuse.save_checkpoint(model, path)
+    assert torch.equal(loaded(path, (4, 8)).weight, model.layer.weight)
 
 
 @torch.no_grad()

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 
 from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json, section
-from interfuse.checkpoints.layers import Layer, Shape, expect, optional_scalar, read_8bit, read_blocks, scalar
+from interfuse.checkpoints.layers import (
+    Layer,
+    Shape,
+    expect,
+    json_tensor,
+    optional_scalar,
+    read_8bit,
+    read_blocks,
+    scalar,
+)
 from interfuse.formats import FORMATS
 
 HEADER = "_quantization_metadata"
@@ -19,7 +28,7 @@ def header_markings(file: Checkpoint) -> dict[str, Any]:
 def own_marking(file: Checkpoint, name: str, prefix: str) -> dict[str, Any] | None:
     """The two markings that only ComfyUI writes."""
     if (key := f"{name}.comfy_quant") in file:
-        return parse_json(expect(key, file[key], (torch.uint8,)).numpy().tobytes(), key)
+        return json_tensor(file, key)
     if f"{name}.scale_weight" in file:
         legacy = f"{prefix}scaled_fp8"
         return {"format": "float8_e4m3fn", "full_precision_matrix_mult": legacy in file and file[legacy].numel() == 2}

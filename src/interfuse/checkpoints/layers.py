@@ -1,12 +1,12 @@
 """A quantized layer as the readers hand it over: row by row, so that its rows can be picked and reordered."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from interfuse.checkpoints.files import Checkpoint, CheckpointError
+from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json
 from interfuse.formats import FORMATS
 from interfuse.formats.swizzle import swizzle, swizzled_shape, unswizzle
 from interfuse.ops.quantized import Quantized
@@ -48,6 +48,10 @@ def float_scales(file: Checkpoint, key: str) -> Tensor:
     if not (scales.isfinite() & (scales >= 0)).all():
         raise CheckpointError(f"{key} holds a scale that is negative or not finite")
     return scales
+
+
+def json_tensor(file: Checkpoint, key: str) -> dict[str, Any]:
+    return parse_json(expect(key, file[key], (torch.uint8,)).numpy().tobytes(), key)
 
 
 def scalar(file: Checkpoint, key: str) -> Tensor:

@@ -1,17 +1,16 @@
-"""Our own checkpoints: the model's tensors under their own names, and a header that lists the quantized layers."""
+"""Our own checkpoints: the model's tensors under their own names, with each quantized layer's format beside it."""
 
 import json
 import os
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json, section
-from interfuse.checkpoints.layers import Layer, Shape, expect, optional_scalar, scalar
+from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json
+from interfuse.checkpoints.layers import Layer, Shape, expect, json_tensor, optional_scalar, scalar
 from interfuse.formats import FORMATS, parts
 from interfuse.formats.swizzle import unswizzle
 from interfuse.nn import Linear
@@ -35,17 +34,15 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
             storage = tensor.device, tensor.untyped_storage().data_ptr()
             tensors[key] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
             storages.add(storage)
-    layers = {
-        name: {"format": layer.format, "weight_only": layer.weight_only}
-        for name, layer in model.named_modules()
-        if isinstance(layer, Linear)
-    }
-    path = Path(path)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear):
+            tensors[f"{name}._extra_state"] = layer.get_extra_state()
+    path = Path(path).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"path must name a file in an existing folder, got {path}")
-    draft = path.with_name(f".{path.name}.{uuid4().hex}.tmp")
+    draft = path.with_name(f".{uuid4().hex}.tmp")
     try:
-        save_file(tensors, draft, {"format": "pt", HEADER: json.dumps({"version": VERSION, "layers": layers})})
+        save_file(tensors, draft, {"format": "pt", HEADER: json.dumps({"version": VERSION})})
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
@@ -53,18 +50,14 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def header_layers(file: Checkpoint) -> dict[str, Any]:
-    if HEADER not in file.metadata:
-        return {}
-    header = parse_json(file.metadata[HEADER], "the header")
-    if header.get("version") != VERSION:
-        raise CheckpointError(
-            f"the file has format version {header.get('version')!r}, and this release reads {VERSION}"
-        )
-    return section(header, "layers", "the header")
+def check_version(file: Checkpoint) -> None:
+    version = parse_json(file.metadata[HEADER], "the header").get("version") if HEADER in file.metadata else VERSION
+    if version != VERSION:
+        raise CheckpointError(f"the file has format version {version!r}, and this release reads {VERSION}")
 
 
-def read(file: Checkpoint, name: str, shape: Shape, entry: dict[str, Any]) -> Layer:
+def read(file: Checkpoint, name: str, shape: Shape) -> Layer:
+    entry = json_tensor(file, f"{name}._extra_state")
     if entry.get("format") not in tuple(FORMATS):
         raise CheckpointError(f"{name} is in the format {entry.get('format')!r}, which is not supported")
     format = FORMATS[entry["format"]]

@@ -30,8 +30,9 @@ class Reader:
     """`prefix` leads the model's names in the file."""
 
     def __init__(self, file: Checkpoint, prefix: str, producer: str | None) -> None:
+        native.check_version(file)
         self.file, self.prefix, self.producer = file, prefix, producer or _evident_producer(file)
-        self.ours, self.listed = native.header_layers(file), comfyui.header_markings(file)
+        self.listed = comfyui.header_markings(file)
         self.has_scales = bool(file.config) or any(key.endswith(_SCALES) for key in file.files)
 
     def read(self, name: str, shape: Shape) -> Layer | None:
@@ -40,8 +41,8 @@ class Reader:
         for suffix, tool in _UNSUPPORTED.items():
             if f"{name}.{suffix}" in file:
                 raise CheckpointError(f"{name} was quantized by {tool}, which is not supported")
-        if name in self.ours:
-            return native.read(file, name, shape, section(self.ours, name, "the header"))
+        if f"{name}.codes" in file:
+            return native.read(file, name, shape)
         if f"{name}.weight_packed" in file:
             return compressed_tensors.read_nvfp4(file, name, shape)
 

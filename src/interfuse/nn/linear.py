@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,10 @@ from interfuse.ops.linear import input_format, linear
 from interfuse.ops.quantized import Quantized, check_storage
 
 _SCALES = ("scales", "tensor_scale", "input_scale")
+
+
+def _parse(extra_state: Tensor) -> dict[str, Any]:
+    return json.loads(bytes(extra_state.tolist()))
 
 
 class Linear(nn.Linear):
@@ -90,6 +95,20 @@ class Linear(nn.Linear):
             if before is not None and getattr(self, name).dtype != before.dtype:
                 setattr(self, name, before.to(getattr(self, name).device))
         return self
+
+    def get_extra_state(self) -> Tensor:
+        """What the codes mean, as JSON in a tensor, so that whatever saves a state dict saves this too."""
+        text = json.dumps({"format": self.format, "weight_only": self.weight_only})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.weight_only = _parse(state)["weight_only"]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+        # Formats can share their shapes, so nothing else would notice. Checked before anything is overwritten.
+        if (key := f"{prefix}_extra_state") in state and (format := _parse(state[key])["format"]) != self.format:
+            raise ValueError(f"{prefix}codes is {format} in the state dict and {self.format} in the model")
+        super()._load_from_state_dict(state, prefix, *rest, **options)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"
