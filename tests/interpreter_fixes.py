@@ -29,17 +29,22 @@ def _boolean(mask):
 def install():
     builder = interpreter.InterpreterBuilder
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+    load, store = builder.create_masked_load, builder.create_masked_store
 
     def patch_tensor_and_index(tensor, scope):
         patch_tensor(tensor, scope)
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def masked_load(self, at, mask, *rest, **options):
+        return load(self, at, _boolean(mask), *rest, **options)
+
+    def masked_store(self, at, value, mask, *rest, **options):
+        return store(self, at, value, _boolean(mask), *rest, **options)
+
     interpreter._convert_float = _convert_float
     interpreter._patch_lang_tensor = patch_tensor_and_index
-    load, store = builder.create_masked_load, builder.create_masked_store
-    builder.create_masked_load = lambda self, at, mask, *rest: load(self, at, _boolean(mask), *rest)
-    builder.create_masked_store = lambda self, at, value, mask, *rest: store(self, at, value, _boolean(mask), *rest)
+    builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(  # one rounding, as on a GPU
         (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
