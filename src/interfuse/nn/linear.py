@@ -104,11 +104,12 @@ class Linear(nn.Linear):
     def set_extra_state(self, state: Tensor) -> None:
         self.weight_only = _parse(state)["weight_only"]
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Formats can share their shapes, so nothing else would notice. Checked before anything is overwritten.
-        if (key := f"{prefix}_extra_state") in state and (format := _parse(state[key])["format"]) != self.format:
+        stored = state_dict.get(f"{prefix}_extra_state")
+        if stored is not None and (format := _parse(stored)["format"]) != self.format:
             raise ValueError(f"{prefix}codes is {format} in the state dict and {self.format} in the model")
-        super()._load_from_state_dict(state, prefix, *rest, **options)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"
