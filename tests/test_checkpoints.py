@@ -167,8 +167,18 @@ def test_a_state_dict_loads_only_into_its_own_format():
     with pytest.raises(ValueError, match="int8 in the state dict and int8_convrot in the model"):
         other.load_state_dict(source.state_dict())
     assert torch.equal(other[0].weight.dequantize(), before)
-    same.load_state_dict(source.state_dict())
+    same.load_state_dict({key: tensor.float() for key, tensor in source.state_dict().items()})
     assert torch.equal(same[0].weight.dequantize(), source[0].weight.dequantize())
+
+
+def test_torch_compiles_wrappers_do_not_rename_tensors(tmp_path):
+    layer, path = fuse.nn.Linear.from_linear(torch.nn.Linear(8, 4, False), "int8"), tmp_path / "a.safetensors"
+    expected, twin = layer.weight.dequantize(), holder(4, 8)
+    fuse.save_checkpoint(torch.compile(torch.nn.ModuleDict({"layer": torch.compile(layer)})), path)
+    fuse.load_checkpoint(torch.compile(twin), path)
+    assert torch.equal(twin.layer.weight.dequantize(), expected)
+    save_file(torch.compile(twin).state_dict(), path)
+    assert torch.equal(loaded(path, (4, 8)).weight.dequantize(), expected)
 
 
 def test_a_long_name_under_the_home_folder(tmp_path, monkeypatch):

@@ -47,6 +47,7 @@ def load_checkpoint(
 
     if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
         raise TypeError(f"model must be a torch.nn.Module that holds its layers, got {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     check_choice("producer", producer, (*PRODUCERS, None))
     check_choice("qkv_layout", qkv_layout, (*names.QKV_LAYOUTS.values(), None))
     target = None if device is None else torch.empty(0, device=device).device

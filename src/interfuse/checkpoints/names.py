@@ -10,7 +10,7 @@ from torch import Tensor
 from interfuse.checkpoints.files import Checkpoint, CheckpointError
 from interfuse.checkpoints.layers import ambiguous
 
-PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+PREFIXES = ("model.diffusion_model.", "diffusion_model.", "_orig_mod.")  # the last is from torch.compile's wrapper
 QKV_LAYOUTS = {"comfyui": "stacked", "minimax": "interleaved"}  # [3, heads, d] or [heads, 3, d]
 
 # From diffusers' name to the original. Each is tried once, in this order.

@@ -37,6 +37,7 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, Linear):
             tensors[f"{name}._extra_state"] = layer.get_extra_state()
+    tensors = {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}  # torch.compile's wrappers
     path = Path(path).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"path must name a file in an existing folder, got {path}")

@@ -17,7 +17,7 @@ _SCALES = ("scales", "tensor_scale", "input_scale")
 
 
 def _parse(extra_state: Tensor) -> dict[str, Any]:
-    return json.loads(bytes(extra_state.tolist()))
+    return json.loads(bytes(extra_state.byte().tolist()))
 
 
 class Linear(nn.Linear):
