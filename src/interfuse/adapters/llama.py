@@ -25,13 +25,8 @@ def rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    x, attn, ff, first, second = (
-        hidden_states,
-        self.self_attn,
-        self.mlp,
-        self.input_layernorm,
-        self.post_attention_layernorm,
-    )
+    x, attn, ff = hidden_states, self.self_attn, self.mlp
+    first, second = self.input_layernorm, self.post_attention_layernorm
     if args or first.weight.dtype != x.dtype or second.weight.dtype != x.dtype:
         return type(self).forward(self, x, *args, **kwargs)
     store = feeding(x.dtype, attn.q_proj, attn.k_proj, attn.v_proj) if is_bare(attn, stock.LlamaAttention) else {}

@@ -9,16 +9,15 @@ from interfuse.adapters.patching import Fusion, is_bare
 from interfuse.adapters.report import Report
 from interfuse.formats import FORMATS
 from interfuse.nn import Linear
+from interfuse.nn.offloading import is_group_offloaded
 from interfuse.ops.quantized import MAX_ROW_WIDTH
 
 Filter = Callable[[str, nn.Linear], bool]
 
 
 def check_quantizable(label: str, component: nn.Module) -> None:
-    """Offloading keeps its own lists of a model's tensors, which new layers would not be on."""
     for module in component.modules():
-        offloaded = "group_offloading" in getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
-        if offloaded or any(weight.is_meta for weight in module.parameters(recurse=False)):
+        if is_group_offloaded(module) or any(weight.is_meta for weight in module.parameters(recurse=False)):
             raise ValueError(f"{label} is offloaded or has no weights yet; load it, quantize it, and then offload it")
 
 

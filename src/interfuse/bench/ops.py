@@ -44,16 +44,15 @@ def _draw(case: Case, device: torch.device, seed: int) -> Inputs:
         return case.draw()
 
 
+def _expanded(out: Any) -> Tensor:
+    """A result that may be quantized, by us or as a pair of codes and scales."""
+    if isinstance(out, Quantized):
+        return out.dequantize(torch.float32)
+    return out[0].float() * out[1] if isinstance(out, tuple) else out
+
+
 def _tensors(outputs: Any) -> list[Tensor]:
-    """With quantized results, ours or a pair of codes and scales, expanded."""
-    return [
-        out.dequantize(torch.float32)
-        if isinstance(out, Quantized)
-        else out[0].float() * out[1]
-        if isinstance(out, tuple)
-        else out
-        for out in as_list(outputs)
-    ]
+    return [_expanded(out) for out in as_list(outputs)]
 
 
 def _errors(case: Case, call: Call, inputs: Inputs) -> tuple[float, float]:

@@ -19,11 +19,7 @@ def _ratio(a: float | None, b: float | None) -> float | None:
 def _cells(result: Result, found: Measurement) -> dict[str, str]:
     seconds = found.seconds
     figures = {
-        "time": (
-            seconds,
-            "{:.1f} ms" if seconds and seconds > 5e-3 else "{:.1f} us",
-            1e3 if seconds and seconds > 5e-3 else 1e6,
-        ),
+        "time": (seconds, "{:.1f} ms", 1e3) if seconds and seconds > 5e-3 else (seconds, "{:.1f} us", 1e6),
         "GB/s": (_ratio(result.bytes_moved, seconds), "{:.0f}", 1e-9),
         "TFLOP/s": (_ratio(result.flops, seconds), "{:.0f}", 1e-12),
         "of ceiling": (_ratio(result.seconds(CEILING), seconds), "{:.0%}", 1),

@@ -16,6 +16,7 @@ from interfuse.checkpoints.files import Checkpoint, CheckpointError
 from interfuse.checkpoints.layers import Layer, expect
 from interfuse.checkpoints.producers import PRODUCERS, Reader
 from interfuse.nn import Linear
+from interfuse.nn.offloading import is_group_offloaded
 from interfuse.ops.checks import FLOATS, check_choice
 
 _CASTABLE = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -62,7 +63,7 @@ def load_checkpoint(
         loader = _Loader(model, reader, source_of, target)
         for name in holders:
             loader.load(name)
-        _check_unused(file, {source_of(name).name for name in holders})
+        _check_unused(file, {source_of(name).name for name in holders} - {""})
         file.dry = False
         loader.shared.clear()
         for name in track(holders, "Loading", console=Console(stderr=True), transient=True, disable=not progress):
@@ -72,7 +73,7 @@ def load_checkpoint(
 def _check_unused(file: Checkpoint, modules: set[str]) -> None:
     unused = sorted(key for key in file.unused if key.rpartition(".")[2] not in _HARMLESS)
     for key in unused:
-        if key.rpartition(".")[0] in modules - {""}:
+        if key.rpartition(".")[0] in modules:
             raise CheckpointError(f"{key} is not supported, and its layer would be wrong without it")
     if unused:
         warnings.warn(
@@ -98,9 +99,7 @@ class _Loader:
 
     def load(self, name: str) -> None:
         module = self.model.get_submodule(name)
-        if hasattr(module, "_hf_hook") or "group_offloading" in getattr(
-            getattr(module, "_diffusers_hook", None), "hooks", ()
-        ):
+        if hasattr(module, "_hf_hook") or is_group_offloaded(module):
             raise CheckpointError(f"{name or 'the model'} is offloaded; load the checkpoint first")
         if type(module) in (nn.Linear, Linear) and self._load_linear(name, module):
             return

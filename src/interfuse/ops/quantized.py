@@ -14,6 +14,7 @@ from interfuse.formats import FORMATS, ROW_MAX, SMALLEST_SCALE, STORES, parts
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
 MAX_ROW_WIDTH = 32768  # for a scale per row: a kernel holds the row in registers
+_NAMES = tuple(FORMATS)
 
 
 @dataclass(eq=False, repr=False)
@@ -69,7 +70,7 @@ class Quantized:
     @staticmethod
     def empty(format: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Quantized:
         """Room for ops to write into, through `out=`. It has no tensor scale."""
-        check_choice("format", format, tuple(FORMATS))
+        check_choice("format", format, _NAMES)
         codes, scales = (
             p and torch.empty(p.shape, dtype=p.dtype, device=device) for p in parts(FORMATS[format], shape)
         )
@@ -96,7 +97,7 @@ def check_storage(
 
 def _check_format(name: str, shape: Sequence[int], tensor_scale: Tensor | None) -> None:
     if name != ROW_MAX:
-        check_choice("the format", name, tuple(FORMATS))
+        check_choice("the format", name, _NAMES)
     format = STORES[name]
     if (tensor_scale is None) == bool(format.tensor_range):
         raise ValueError(f"{name} {'needs a' if format.tensor_range else 'has no'} tensor_scale")
@@ -153,7 +154,6 @@ def _check_dequantize(
     return (Output(codes, shape, (), dtype),)
 
 
-_NAMES = tuple(FORMATS)
 _DEQUANTIZE = Op(
     "dequantize",
     inputs=("codes", "scales", "tensor_scale"),
