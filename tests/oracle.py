@@ -81,9 +81,11 @@ def head_norm(x, weight, eps=1e-6, across_heads=False, weight_offset=0.0):
 def rope(x, cos, sin, pairing="interleaved"):
     """Complex multiplication. cos and sin broadcast to [B, S, H, r/2]."""
     pair = torch.arange(cos.shape[-1])
-    first, second = (2 * pair, 2 * pair + 1) if pairing == "interleaved" else (pair, pair + len(pair))
+    first, second = (pair, pair + len(pair)) if pairing == "half" else (2 * pair, 2 * pair + 1)
     out = x.double().clone()
     turned = torch.complex(out[..., first], out[..., second]) * torch.complex(cos.double(), sin.double())
+    if pairing == "interleaved_to_half":
+        first, second = pair, pair + len(pair)
     out[..., first], out[..., second] = turned.real, turned.imag
     return out
 

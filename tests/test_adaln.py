@@ -20,6 +20,27 @@ def test_every_stage(dtype, norm):
     assert_rounded(h, oracle.adaln(new_x, scale, shift, **options), dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("norm", "width"), [("rms", 200), ("layer", 2100), (None, 40000)])
+def test_sandwich_norm(dtype, norm, width):
+    x, branch = randn(2, 2, 3, width, dtype=dtype, mean=1)
+    gate, weight, options = randn(2, 1, width), randn(width), {"weight_offset": 1.0, "eps": 0.1}
+    sandwich = {"branch_norm": norm, "branch_weight": weight, **options}
+    new_x, h = fuse.residual_adaln(x, branch, gate, gate, **sandwich)
+    assert_rounded(new_x, oracle.gated_residual(x, oracle.adaln(branch, norm=norm, weight=weight, **options), gate))
+    assert_rounded(h, oracle.adaln(new_x, gate, **options), dtype)
+    assert torch.equal(new_x, fuse.gated_residual(x, branch, gate, **sandwich))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_sandwich_norm_before_a_quantizing_store(format):
+    x, branch = randn(2, 3, 64, dtype=torch.bfloat16)
+    sandwich = {"branch_norm": "rms", "branch_weight": randn(64)}
+    new_x, h = fuse.residual_adaln(x, branch, **sandwich, quantize=format)
+    plain_x, plain_h = fuse.residual_adaln(x, branch, **sandwich)
+    assert torch.equal(new_x, plain_x) and torch.equal(h.codes, fuse.quantize(plain_h, format).codes)
+
+
 @pytest.mark.parametrize("stage", [None, "scale", "shift", "weight", "bias"])
 def test_one_stage(stage):
     x = randn(3, 7, 48)

@@ -76,7 +76,8 @@ def test_rope(data):
     q, k = draw.tensor(batch, length, q_heads, dim), draw.tensor(batch, length, k_heads, dim)
     table_shape = draw.one_of(1, batch), length, draw.one_of(1, q_heads) if q_heads == k_heads else 1, pairs
     cos, sin = draw.tensor(*table_shape), draw.tensor(*table_shape)
-    positions, pairing = draw.one_of(None, torch.randint(length, (length,))), draw.one_of("interleaved", "half")
+    positions = draw.one_of(None, torch.randint(length, (length,)))
+    pairing = draw.one_of("interleaved", "half", "interleaved_to_half")
     (q_out, q_intact), (k_out, k_intact) = draw.out(q), draw.out(k)
     options = {"pairing": pairing, "positions": positions, "out": (q_out, k_out)}
     if draw.one_of(True, False):

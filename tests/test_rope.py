@@ -7,7 +7,7 @@ import interfuse as fuse
 from interfuse import RopeTable
 
 pytestmark = pytest.mark.usefixtures("backend")
-PAIRINGS = ["interleaved", "half"]
+PAIRINGS = ["interleaved", "half", "interleaved_to_half"]
 
 
 def assert_turned(outputs, inputs, cos, sin, pairing="interleaved"):

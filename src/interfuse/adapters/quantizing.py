@@ -7,10 +7,9 @@ from torch import nn
 
 from interfuse.adapters.patching import Fusion, is_bare
 from interfuse.adapters.report import Report
-from interfuse.formats import FORMATS
+from interfuse.formats import FORMATS, MAX_ROW_WIDTH
 from interfuse.nn import Linear
 from interfuse.nn.offloading import is_group_offloaded
-from interfuse.ops.quantized import MAX_ROW_WIDTH
 
 Filter = Callable[[str, nn.Linear], bool]
 

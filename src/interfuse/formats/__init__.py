@@ -14,6 +14,7 @@ from interfuse.formats.swizzle import swizzled_shape
 
 # No scale is smaller, so that its reciprocal is finite and zeros come back as zeros.
 SMALLEST_SCALE = 2.0**-100
+MAX_ROW_WIDTH = 32768  # that a kernel holds in registers, as it must to find a row's scale in one pass
 
 
 class Format(NamedTuple):

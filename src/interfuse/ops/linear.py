@@ -10,12 +10,12 @@ from torch import Tensor
 from interfuse.backends import scaled
 from interfuse.backends.layout import as_matrix
 from interfuse.dispatch import Op, Output
-from interfuse.formats import FORMATS
+from interfuse.formats import FORMATS, MAX_ROW_WIDTH
 from interfuse.ops.activation import KINDS, quantize
 from interfuse.ops.activation import activation as activate
 from interfuse.ops.adaln import gated_residual
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
-from interfuse.ops.quantized import MAX_ROW_WIDTH, Quantized, check_storage
+from interfuse.ops.quantized import Quantized, check_storage
 from interfuse.ops.rows import Rows, check_rows, join_rows, split_rows
 
 _FP8 = ("fp8", "fp8_tensor")  # these two can be multiplied with each other

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
-from interfuse.formats import FORMATS, ROW_MAX, SMALLEST_SCALE, STORES, parts
+from interfuse.formats import FORMATS, MAX_ROW_WIDTH, ROW_MAX, SMALLEST_SCALE, STORES, parts
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
-MAX_ROW_WIDTH = 32768  # for a scale per row: a kernel holds the row in registers
 _NAMES = tuple(FORMATS)
 
 

@@ -36,7 +36,8 @@ def rope(
         q, k: `[B, S, H, d]` with any strides; for `[B, H, S, d]` pass a transposed view. Their head counts may
             differ, and k may be None. New outputs keep the order of their inputs' axes in memory.
         table: its width r/2 says that the first r channels turn. The others pass through.
-        pairing: "interleaved" pairs channels 2j and 2j + 1; "half" pairs j and j + r/2.
+        pairing: "interleaved" pairs channels 2j and 2j + 1; "half" pairs j and j + r/2. "interleaved_to_half" reads
+            the first way and writes the second.
         positions: integers `[S]` or `[B, S]`: each token's row of the table.
         out: a pair to write into. `(q, k)` works in place; slices of larger buffers work too.
     """
@@ -103,7 +104,7 @@ def _check(
     positions: Tensor | None, q_weight: Tensor | None, k_weight: Tensor | None,
     pairing: str, norm: str | None, weight_offset: float, eps: float,
 ) -> tuple[Output | None, ...]:  # fmt: skip
-    check_choice("pairing", pairing, PAIRINGS)
+    check_choice("pairing", pairing, (*PAIRINGS, "interleaved_to_half"))
     check_norm_numbers(weight_offset, eps)
     table = matrices.shape[:-2] if matrices is not None else cos.shape if cos is not None else None
     outputs: list[Output | None] = []

@@ -9,9 +9,18 @@ from interfuse.backends.reference.codes import encode
 from interfuse.backends.reference.rows import gather_rows, safe_index, segment_index
 
 
+def _normalize(h: Tensor, norm: str | None, weight: Tensor | None, weight_offset: float, eps: float) -> Tensor:
+    if norm == "layer":
+        h = F.layer_norm(h, h.shape[-1:], eps=eps)
+    elif norm == "rms":
+        h = F.rms_norm(h, h.shape[-1:], eps=eps)
+    return h if weight is None else h * (weight.float() + weight_offset)
+
+
 def adaln(
     x: Tensor,
     branch: Tensor | None,
+    branch_weight: Tensor | None,
     gate: Tensor | None,
     scale: Tensor | None,
     shift: Tensor | None,
@@ -20,6 +29,7 @@ def adaln(
     index: Tensor | None,
     tensor_scale: Tensor | None,
     segments: tuple[int, ...] | None,
+    branch_norm: str | None,
     saturate: bool,
     modulates: bool,
     norm: str | None,
@@ -37,7 +47,8 @@ def adaln(
 
     residual = None
     if branch is not None:
-        h = h + branch.float() if gate is None else torch.addcmul(h, gate.float(), branch.float())
+        update = _normalize(branch.float(), branch_norm, branch_weight, weight_offset, eps)
+        h = h + update if gate is None else torch.addcmul(h, gate.float(), update)
         if saturate:
             h = h.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         residual = h.to(x.dtype)
@@ -45,12 +56,7 @@ def adaln(
             return residual, None, None
         h = residual.float()
 
-    if norm == "layer":
-        h = F.layer_norm(h, h.shape[-1:], eps=eps)
-    elif norm == "rms":
-        h = F.rms_norm(h, h.shape[-1:], eps=eps)
-    if weight is not None:
-        h = h * (weight.float() + weight_offset)
+    h = _normalize(h, norm, weight, weight_offset, eps)
     if bias is not None:
         h = h + bias.float()
     if scale is not None:
@@ -60,4 +66,4 @@ def adaln(
     return residual, *encode(h, x.dtype, format, tensor_scale)
 
 
-plan = planner(adaln, inputs=9, outputs=3)
+plan = planner(adaln, inputs=10, outputs=3)

@@ -16,11 +16,11 @@ def _token_rows(table: Tensor, positions: Tensor | None, tokens: int) -> Tensor:
     return table[torch.arange(len(table), device=table.device)[:, None], positions].float()
 
 
-def _rotate(x: Tensor, entries: list[Tensor], interleaved: bool) -> Tensor:
+def _rotate(x: Tensor, entries: list[Tensor], pairing: str) -> Tensor:
     m00, m01, m10, m11 = entries
     width = 2 * m00.shape[-1]
-    a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else x[..., :width].chunk(2, -1)
-    turned = torch.stack((a * m00 + b * m01, a * m10 + b * m11), -1 if interleaved else -2).flatten(-2)
+    a, b = x[..., :width].chunk(2, -1) if pairing == "half" else (x[..., 0:width:2], x[..., 1:width:2])
+    turned = torch.stack((a * m00 + b * m01, a * m10 + b * m11), -1 if pairing == "interleaved" else -2).flatten(-2)
     return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), -1)
 
 
@@ -54,7 +54,7 @@ def rope(
             shape = x.shape[-2:] if norm == "across_heads" else x.shape[-1:]
             x = F.rms_norm(x, shape, None if weight is None else weight.float().view(shape) + weight_offset, eps)
         if entries:
-            x = _rotate(x, entries, pairing == "interleaved")
+            x = _rotate(x, entries, pairing)
         return x if bad is None else x.masked_fill(bad[..., None, None], torch.nan)
 
     return transform(q, q_weight), None if k is None else transform(k, k_weight)

@@ -24,14 +24,15 @@ from interfuse.backends.triton.tiles import (
     token_numbers,
     token_tile,
 )
+from interfuse.formats import MAX_ROW_WIDTH
 
 AHEAD_BYTES = 2 << 20  # how far before their loads rows are asked into the L2
-WIDEST_TILE = 32768  # wider rows do not fit in registers, and are read twice
 
 
 class Strides(NamedTuple):
     x: Ints
     branch: Ints | None
+    branch_weight: Ints | None
     gate: Ints | None
     scale: Ints | None
     shift: Ints | None
@@ -54,20 +55,6 @@ def add_gated(
 
 
 @triton.jit
-def _residual(
-    x: tl.tensor, branch: tl.tensor, gate: tl.tensor, strides: tl.tuple, at: tl.tuple, columns: tl.tensor,
-    mask: tl.tensor, valid: tl.tensor, LIMIT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """x + gate * branch, rounded as it is returned, so that the norm reads what the caller gets."""
-    h = load(x, strides.x, at, columns, mask)
-    if branch is not None:
-        update = load(branch, strides.branch, at, columns, mask)
-        h = add_gated(h, update, gate, strides.gate, at, columns, mask, valid, LIMIT)
-        h = rounded(h, x.dtype.element_ty)
-    return h
-
-
-@triton.jit
 def _moments(h: tl.tensor, mask: tl.tensor, count: tl.tensor, NORM: tl.constexpr) -> tl.tuple:
     """Each row's centre and its sum of squares about that centre."""
     mean = 0.0
@@ -77,13 +64,43 @@ def _moments(h: tl.tensor, mask: tl.tensor, count: tl.tensor, NORM: tl.constexpr
     return mean, tl.sum(h * h, 1, keep_dims=True)
 
 
+@triton.jit
+def _weighted(
+    h: tl.tensor, weight: tl.tensor, strides: tl.tuple, offset: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if weight is not None:
+        factor = load(weight, strides, (), columns, columns < WIDTH)
+        h *= factor if offset is None else factor + offset
+    return h
+
+
+@triton.jit
+def _residual(
+    x: tl.tensor, branch: tl.tensor, branch_weight: tl.tensor, gate: tl.tensor, strides: tl.tuple, at: tl.tuple,
+    columns: tl.tensor, mask: tl.tensor, valid: tl.tensor, weight_offset: tl.tensor, eps: tl.tensor,
+    NORM: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """x + gate * norm(branch), rounded as it is returned, so that the next norm reads what the caller gets."""
+    h = load(x, strides.x, at, columns, mask)
+    if branch is not None:
+        update = load(branch, strides.branch, at, columns, mask)
+        if NORM is not None:
+            mean, squares = _moments(update, mask, WIDTH, NORM)
+            update = tl.where(mask, (update - mean) * tl.rsqrt(squares / WIDTH + eps), 0.0)
+        update = _weighted(update, branch_weight, strides.branch_weight, weight_offset, columns, WIDTH)
+        h = add_gated(h, update, gate, strides.gate, at, columns, mask, valid, LIMIT)
+        h = rounded(h, x.dtype.element_ty)
+    return h
+
+
 @triton.jit(do_not_specialize=["count"])
 def adaln_kernel(
-    x: tl.tensor, branch: tl.tensor, gate: tl.tensor, scale: tl.tensor, shift: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, index: tl.tensor, tensor_scale: tl.tensor, x_out: tl.tensor, h_out: tl.tensor, scales: tl.tensor,
+    x: tl.tensor, branch: tl.tensor, branch_weight: tl.tensor, gate: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, index: tl.tensor, tensor_scale: tl.tensor,
+    x_out: tl.tensor, h_out: tl.tensor, scales: tl.tensor,
     strides: tl.tuple, scale_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple,
-    weight_offset: tl.tensor, eps: tl.tensor, NORM: tl.constexpr, LIMIT: tl.constexpr, STORE: tl.constexpr,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+    weight_offset: tl.tensor, eps: tl.tensor, BRANCH_NORM: tl.constexpr, NORM: tl.constexpr, LIMIT: tl.constexpr,
+    STORE: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """x_out = x + gate * branch; h_out = (norm(x_out) * (weight + weight_offset) + bias) * (1 + scale) + shift."""
     strides = strides
@@ -100,7 +117,10 @@ def adaln_kernel(
             columns = start + tl.arange(0, BLOCK)[None, :]
             mask = (columns < WIDTH) & live
             added = tl.minimum(WIDTH - start, BLOCK)
-            part = _residual(x, branch, gate, strides, at, columns, mask, valid, LIMIT)
+            part = _residual(
+                x, branch, branch_weight, gate, strides, at, columns, mask, valid, weight_offset, eps,
+                BRANCH_NORM, LIMIT, WIDTH,
+            )  # fmt: skip
             part_mean, part_squares = _moments(part, mask, added, NORM)
             # Chan's update, which does not lose the variance of a row with a large mean.
             step = (part_mean - mean) * added / (start + added)
@@ -110,7 +130,10 @@ def adaln_kernel(
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         mask = (columns < WIDTH) & live
-        h = _residual(x, branch, gate, strides, at, columns, mask, valid, LIMIT)
+        h = _residual(
+            x, branch, branch_weight, gate, strides, at, columns, mask, valid, weight_offset, eps,
+            BRANCH_NORM, LIMIT, WIDTH,
+        )  # fmt: skip
         if x_out is not None:
             store(x_out, strides.x_out, at, columns, mask, h)
         if h_out is not None or scales is not None:
@@ -123,9 +146,7 @@ def adaln_kernel(
                 if WIDTH <= BLOCK:
                     mean, squares = _moments(h, mask, WIDTH, NORM)
                 h = (h - mean) * tl.rsqrt(squares / WIDTH + eps)
-            if weight is not None:
-                factor = load(weight, strides.weight, at, columns, columns < WIDTH)
-                h *= factor if weight_offset is None else factor + weight_offset
+            h = _weighted(h, weight, strides.weight, weight_offset, columns, WIDTH)
             if bias is not None:
                 h += load(bias, strides.bias, at, columns, columns < WIDTH)
             if scale is not None:
@@ -144,23 +165,24 @@ def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
     They depend on the width alone, so that sums are taken in the same order whichever stages come before and after.
     No tile is narrower than a format's blocks need.
     """
-    block = max(next_power_of_2(width), 128) if width <= WIDEST_TILE else 8192
+    block = max(next_power_of_2(width), 128) if width <= MAX_ROW_WIDTH else 8192  # wider rows are read twice
     tokens = max(1, 1024 // block)
     # On an H100, up to 44 elements a thread are fastest. Columns past the width compile away, so they do not count.
     return tokens, block, warps_for(tokens * min(width, block), 44, device)
 
 
 def plan(
-    x: Tensor, branch: Tensor | None, gate: Tensor | None, scale: Tensor | None, shift: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, index: Tensor | None, tensor_scale: Tensor | None,
-    x_out: Tensor | None, h_out: Tensor | None, scales: Tensor | None, segments: Ints | None, saturate: bool,
-    modulates: bool, norm: str | None, weight_offset: float, eps: float, format: str | None,
+    x: Tensor, branch: Tensor | None, branch_weight: Tensor | None, gate: Tensor | None, scale: Tensor | None,
+    shift: Tensor | None, weight: Tensor | None, bias: Tensor | None, index: Tensor | None, tensor_scale: Tensor | None,
+    x_out: Tensor | None, h_out: Tensor | None, scales: Tensor | None, segments: Ints | None, branch_norm: str | None,
+    saturate: bool, modulates: bool, norm: str | None, weight_offset: float, eps: float, format: str | None,
 ) -> Kernel:  # fmt: skip
     result = store_for(format, x.device)
     streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out, "scales": None if result.padded else scales}
     tables = {"gate": gate, "scale": scale, "shift": shift}
     sizes, strides, rows = modulated_layout(x.shape, streams, tables, index, segments)
-    strides |= {name: t if t is None else own_strides(t) for name, t in {"weight": weight, "bias": bias}.items()}
+    vectors = {"weight": weight, "bias": bias, "branch_weight": branch_weight}
+    strides |= {name: t if t is None else own_strides(t) for name, t in vectors.items()}
 
     width = x.shape[-1]
     tokens, block, warps = tile_shape(width, x.device)
@@ -170,6 +192,6 @@ def plan(
         adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps},
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
         count=math.prod(sizes), rows=rows, weight_offset=float(weight_offset) or None, eps=float(eps),
-        NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,
+        BRANCH_NORM=branch_norm, NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,
         WIDTH=width, TOKENS=tokens, BLOCK=block, AHEAD=AHEAD_BYTES // (width * x.element_size()) if prefetches else 0,
     )  # fmt: skip

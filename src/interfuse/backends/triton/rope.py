@@ -44,7 +44,8 @@ class Head(NamedTuple):
 
     dim: int
     pairs: int  # that turn
-    interleaved: bool
+    interleaved: bool  # as it is read
+    separated: bool  # the pairs that turn are written split-half, though read interleaved
     block: int  # pairs in a tile
     run: int  # of split-half channels that are sure to be adjacent and aligned
 
@@ -86,7 +87,16 @@ def _load_pairs(pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.te
 def _store_pairs(
     pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.tensor, a: tl.tensor, b: tl.tensor, HEAD: tl.constexpr
 ) -> None:
-    if HEAD.interleaved:
+    if HEAD.separated:
+        tl.debug_barrier()  # in place, a thread overwrites channels that others read
+        pair = tl.arange(0, HEAD.block)[None, None, :]
+        first, second = pair, pair + HEAD.pairs
+        if 2 * HEAD.pairs < HEAD.dim:
+            turns = pair < HEAD.pairs
+            first, second = tl.where(turns, first, 2 * pair), tl.where(turns, second, 2 * pair + 1)
+        store(pointer, strides, at, first, mask & (pair < (HEAD.dim + 1) // 2), a)
+        store(pointer, strides, at, second, mask & (pair < HEAD.dim // 2), b)
+    elif HEAD.interleaved:
         columns = tl.arange(0, 2 * HEAD.block)[None, None, :]
         store(pointer, strides, at, columns, mask & (columns < HEAD.dim), tl.interleave(a, b))
     else:
@@ -229,6 +239,7 @@ def plan(
     tokens, heads, warps = tile_shape(max(q_heads, k_heads), block, norm == "across_heads", q.device)
     groups = cdiv(max(q_heads, k_heads), heads)
     q_block, k_block = (next_power_of_2(max(1, cdiv(n, groups))) for n in (q_heads, k_heads))
+    run = math.gcd(pairs, cdiv(dim, 2), 16)
     return launcher(
         rope_kernel, cdiv(count, tokens) * groups, q.device, {"num_warps": warps},
         q_strides=_strides(q, q_weight, q_out, norm),
@@ -238,5 +249,5 @@ def plan(
         weight_offset=float(weight_offset), eps=float(eps),
         Q_COUNT=q_heads, K_COUNT=k_heads, NORM=norm, PER_HEAD=table_heads > 1,
         TOKENS=tokens, Q_HEADS=q_block, K_HEADS=k_block, GROUPS=groups,
-        HEAD=Head(dim, pairs, pairing == "interleaved", block, math.gcd(pairs, cdiv(dim, 2), 16)),
+        HEAD=Head(dim, pairs, pairing != "half", pairing == "interleaved_to_half", block, run),
     )  # fmt: skip
