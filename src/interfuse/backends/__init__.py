@@ -2,11 +2,13 @@
 
 A back end is a package with one module per op. Each module has `plan(*inputs, *outputs, *options)`, which is given
 checked arguments and returns a `Kernel` for every later call with the same shapes, strides, dtypes and options.
+An op with a composite form needs no module.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -42,4 +44,5 @@ def choose(device: torch.device, forced: str | None = None) -> str:
 
 
 def plan(name: str, op: str, *arguments: object) -> Kernel:
-    return import_module(f"{__name__}.{name}.{op}").plan(*arguments)
+    module = f"{__name__}.{name}.{op}"
+    return import_module(module).plan(*arguments) if find_spec(module) else decline

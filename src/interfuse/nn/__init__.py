@@ -1,5 +1,6 @@
 """Modules built from the ops."""
 
 from interfuse.nn.linear import Linear
+from interfuse.nn.mla import MLAProjection
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "MLAProjection"]

@@ -1,0 +1,1 @@
+"""Other libraries' calls, so that code written for them switches by changing an import."""
