@@ -23,7 +23,7 @@ def _widen(handle):
 
 def _boolean(mask):
     """A compared scalar keeps its operands' dtype when it is broadcast, which Triton 3.9 refuses in a mask."""
-    return interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+    return interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1)
 
 
 def install():

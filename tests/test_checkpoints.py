@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import HEADS, build, predict
 
 import interfuse as fuse
+from interfuse.adapters.samples import HEADS, build, predict
 from interfuse.formats import FORMATS
 from interfuse.formats.swizzle import unswizzle
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from tiny_models import MODELS, build, distance, predict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import interfuse as fuse
+from interfuse.adapters.samples import MODELS, build, distance, predict
 
 
 class Recorder(TorchDispatchMode):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_models import build, distance, predict
 
 import interfuse as fuse
+from interfuse.adapters.samples import build, distance, predict
 
 FAMILIES = ["flux", "minimax_h3", "llama"]
 DIFFUSERS = FAMILIES[:2]

@@ -10,9 +10,9 @@ import torch
 from oracle import randn
 from test_models import Recorder
 from test_patching import group_offload, lora, sequential_offload
-from tiny_models import build, distance, predict
 
 import interfuse as fuse
+from interfuse.adapters.samples import build, distance, predict
 from interfuse.backends import scaled
 from interfuse.formats import FORMATS
 

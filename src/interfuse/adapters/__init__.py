@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.version import Version
 from torch import nn
@@ -11,22 +11,22 @@ from interfuse.adapters import patching
 from interfuse.adapters.patching import Fusion
 from interfuse.adapters.quantizing import Filter, check_quantizable, quantize_blocks
 from interfuse.adapters.report import Report
+from interfuse.adapters.verifying import Parts, unknown_part, verify
 from interfuse.formats import FORMATS
 from interfuse.nn import Linear
 from interfuse.ops.checks import check_choice
 
+_DIFFUSERS, _TRANSFORMERS = "diffusers.models.transformers.transformer_{}", "transformers.models.{0}.modeling_{0}"
+_SAME_NAME = ("flux", "flux2", "krea2", "wan", "ltx", "ltx2", "z_image", "hunyuan_video", "minimax_h3")
 
-class Family(NamedTuple):
-    adapter: str  # a module of this package with a table FUSIONS; it is imported when a model needs it
-    oldest: str  # release of the model's library whose blocks the adapter is tested against
-
-
-# By the module that defines the family's classes.
+# From the module that defines a family's classes to its adapter: a module of this package with a table FUSIONS, which
+# is imported when a model needs it.
 FAMILIES = {
-    "diffusers.models.transformers.transformer_flux": Family("flux", "0.44"),
-    "diffusers.models.transformers.transformer_minimax_h3": Family("minimax_h3", "0.44"),
-    "transformers.models.llama.modeling_llama": Family("llama", "5.17"),
+    **{_DIFFUSERS.format(name): name for name in _SAME_NAME},
+    _DIFFUSERS.format("qwenimage"): "qwen_image",
+    **{_TRANSFORMERS.format(name): name for name in ("llama", "qwen3", "deepseek_v3")},
 }
+OLDEST = {"diffusers": "0.44", "transformers": "5.17"}  # releases that the adapters are tested against
 
 
 def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None = None) -> Report:
@@ -51,18 +51,15 @@ def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None
     for prefix, component in _components(model):
         label = prefix or type(component).__name__
         try:
-            known.append((prefix, label, component, _fusions_for(component)))
+            known.append((prefix, label, component, *_fusions_for(component)))
         except LookupError as error:
             report.skipped[label] = str(error)
         else:
             if quantize is not None:
                 check_quantizable(label, component)
-    for prefix, label, component, fusions in known:
-        for name, module in component.named_modules(prefix=prefix):
-            stock = next((cls for cls in type(module).__mro__ if cls in fusions), None)
-            if stock is None:
-                continue
-            if reason := _patch(module, stock, fusions[stock]):
+    for prefix, label, component, fusions, parts in known:
+        for name, module, stock in _targets(prefix, component, fusions):
+            if reason := _patch(module, stock, fusions[stock], parts):
                 report.skipped[name or label] = reason
             else:
                 report.fused[name or label] = fusions[stock].summary
@@ -92,23 +89,44 @@ def _components(model: Any) -> Iterator[tuple[str, nn.Module]]:
     yield from modules.items()
 
 
-def _fusions_for(component: nn.Module) -> dict[type, Fusion]:
+def _fusions_for(component: nn.Module) -> tuple[dict[type, Fusion], Parts]:
+    """Raises LookupError, with the reason, if there are none that can be trusted."""
     sources = {cls.__module__ for module in component.modules() for cls in type(module).__mro__}
     fusions: dict[type, Fusion] = {}
-    for source in sources & FAMILIES.keys():
-        library, family = import_module(source.partition(".")[0]), FAMILIES[source]
-        if Version(library.__version__).release < Version(family.oldest).release:
-            raise LookupError(f"needs {library.__name__} {family.oldest} or later, found {library.__version__}")
-        fusions |= import_module(f"{__name__}.{family.adapter}").FUSIONS
+    parts: dict[type, frozenset[str]] = {}
+    for source in sorted(sources & FAMILIES.keys()):
+        library = import_module(source.partition(".")[0])
+        if Version(library.__version__).release < Version(oldest := OLDEST[library.__name__]).release:
+            raise LookupError(f"needs {library.__name__} {oldest} or later, found {library.__version__}")
+        try:
+            own = import_module(f"{__name__}.{FAMILIES[source]}").FUSIONS
+        except (ImportError, AttributeError) as error:
+            raise LookupError(f"the adapter does not fit {library.__name__} {library.__version__}: {error}") from error
+        fusions |= own
+        parts |= verify(FAMILIES[source], own)
     if not fusions:
         raise LookupError(f"there is no adapter for {type(component).__name__}")
-    return fusions
+    return fusions, parts
 
 
-def _patch(module: nn.Module, stock: type, fusion: Fusion) -> str | None:
+def _stock_class(module: nn.Module, fusions: dict[type, Fusion]) -> type | None:
+    return next((cls for cls in type(module).__mro__ if cls in fusions), None)
+
+
+def _targets(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) -> Iterator[tuple[str, nn.Module, type]]:
+    in_blocks: set[nn.Module] = set()
+    for name, module in component.named_modules(prefix=prefix):
+        if (stock := _stock_class(module, fusions)) and (module in in_blocks or not fusions[stock].in_block):
+            in_blocks.update(module.children())
+            yield name, module, stock
+
+
+def _patch(module: nn.Module, stock: type, fusion: Fusion, parts: Parts) -> str | None:
     """Returns the reason if the module will go on running its own code."""
     if type(module) is not stock:
         return f"{type(module).__name__} is a subclass of {stock.__name__} and may compute something else"
+    if part := unknown_part(module, parts):
+        return f"it has {part}, which the adapter does not know"
     if not patching.install(module, fusion):
         return "other code has replaced its forward"
     if obstacle := fusion.obstacle(module):

@@ -1,72 +1,110 @@
 """Parts of blocks that diffusers' models share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from diffusers.models.activations import GELU, SwiGLU
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import Fusion, is_bare
-from interfuse.adapters.pieces import Activations, feeding, not_bare, project, project_for
-from interfuse.ops.adaln import gated_residual
+from interfuse.adapters.patching import Fusion, Obstacle, is_bare, runs_fused
+from interfuse.adapters.pieces import Activations, feeding, project, project_all
+from interfuse.adapters.stream import MLP, NORMS, Stream, is_bare_norm, layer_norm, needs, norm_options, rms_norm
 from interfuse.ops.rope import rms_rope
 from interfuse.ops.rope_table import RopeTable
 
-
-def attention_obstacle(attn: Any, processor: type, *norms: tuple[str, str]) -> str | None:
-    """`norms` names each pair of q and k norms."""
-    if type(attn.processor) is not processor:
-        return f"its processor is {type(attn.processor).__name__}"
-    for q_name, k_name in norms:
-        if obstacle := not_bare(attn, nn.RMSNorm, q_name, k_name):
-            return obstacle
-        if getattr(attn, q_name).eps is None or getattr(attn, q_name).eps != getattr(attn, k_name).eps:
-            return f"{q_name} and {k_name} do not share one eps"
-    return None
+NORMS[FP32LayerNorm] = layer_norm
+NORMS[RMSNorm] = lambda norm: rms_norm(norm) | ({} if norm.bias is None else {"bias": norm.bias})
 
 
-def split_heads(attn: Any, projections: list[Tensor]) -> list[Tensor]:
-    """q, k and v from one projection or three. Heads are counted from the width, which tensor parallelism changes."""
-    parts = projections[0].chunk(3, -1) if len(projections) == 1 else projections
-    return [torch.unflatten(x, -1, (-1, attn.head_dim)) for x in parts]
+def attention_needs(*processors: type) -> Obstacle:
+    """One of these processors, and norms of q and k that a single kernel can apply."""
+
+    def obstacle(attn: Any) -> str | None:
+        if type(attn.processor) not in processors:
+            return f"its processor is {type(attn.processor).__name__}"
+        children, eps = attn._modules, None
+        for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):
+            if (norm := children.get(name)) is None and "added" in name:
+                continue
+            if not is_bare_norm(norm):
+                return f"{name} is absent, hooked or replaced"
+            options = norm_options(norm)
+            if options["norm"] != "rms" or "bias" in options or eps not in (None, options["eps"]):
+                return f"{name} is not an RMSNorm like the others"
+            eps = options["eps"]
+        return None
+
+    return obstacle
 
 
-def project_qkv(attn: Any, x: Activations) -> list[Tensor]:
-    return split_heads(attn, [project(layer, x) for layer in qkv_layers(attn)])
-
-
-def qkv_layers(attn: Any, text: bool = False) -> list[nn.Module]:
-    """One fused layer or three, of the main stream or of the added one."""
-    if attn.fused_projections:
+def qkv_layers(attn: Any, text: bool = False, fusable: bool = True) -> list[nn.Module]:
+    """One fused layer or three, of the main stream or of the added one. Not every processor uses fused layers."""
+    if fusable and attn.fused_projections:
         return [attn.to_added_qkv if text else attn.to_qkv]
     return [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj] if text else [attn.to_q, attn.to_k, attn.to_v]
 
 
-def feeding_attention(
-    dtype: torch.dtype, attn: Any, cls: Any, *others: nn.Module, text: bool = False
-) -> dict[str, Any]:
-    """`feeding` for an attention's projections, if nothing but they will see its input."""
-    if not is_bare(attn, cls) or type(attn.processor) is not cls._default_processor_cls:
-        return {}
-    return feeding(dtype, *qkv_layers(attn, text), *others)
+def feeding_attention(x: Tensor, attn: nn.Module, text: bool = False, fusable: bool = True) -> dict[str, Any]:
+    """`feeding` for an attention's projections of x, if nothing but they will see it."""
+    return feeding(x.dtype, *qkv_layers(attn, text, fusable)) if runs_fused(attn) else {}
+
+
+def head_size(attn: Any) -> int:
+    """Heads are counted from the tensors' widths, which tensor parallelism changes."""
+    return attn.head_dim if hasattr(attn, "head_dim") else attn.inner_dim // attn.heads
+
+
+def split_heads(attn: Any, projections: Sequence[Tensor], parts: int = 3) -> list[Tensor]:
+    """From one fused projection, or one for each part."""
+    size = head_size(attn)
+    if len(projections) < parts:
+        projections = projections[0].chunk(parts, -1)
+    return [torch.unflatten(x, -1, (-1, size)) for x in projections]
+
+
+def project_heads(attn: Any, layers: Sequence[nn.Module], x: Activations, parts: int = 3) -> list[Tensor]:
+    return split_heads(attn, project_all(layers, x), parts)
+
+
+def repeated_table(rotary: Any, device: torch.device, pairing: str = "interleaved") -> RopeTable | None:
+    """`rotary` is None, or cos and sin with each value twice."""
+    return None if rotary is None else RopeTable.from_repeated(rotary[0].to(device), rotary[1].to(device), pairing)
 
 
 def norm_and_rotate(
-    norm_q: Any, norm_k: Any, q: Tensor, k: Tensor, rotary: Any, pairing: str, in_place: bool = False
+    norm_q: Any, norm_k: Any, q: Tensor, k: Tensor | None, table: RopeTable | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """`rotary` is None, or cos and sin `[S, r]` with each value twice."""
-    table = None if rotary is None else RopeTable.from_repeated(rotary[0].to(q.device), rotary[1].to(q.device), pairing)
-    out = (q, k) if in_place else None
-    return rms_rope(q, k, table, norm_q.weight, norm_k.weight, eps=norm_q.eps, pairing=pairing, out=out)
+    """`options` are those of `rms_rope`."""
+    norm, k_weight = norm_options(norm_q), None if k is None else norm_k.weight
+    offset = norm.get("weight_offset", 0.0)
+    return rms_rope(q, k, table, norm["weight"], k_weight, eps=norm["eps"], weight_offset=offset, **options)
 
 
-def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def norm_across_heads(norm: Any, x: Tensor, table: RopeTable | None = None, pairing: str = "interleaved") -> Tensor:
+    """For a q or k that has a length of its own."""
+    return norm_and_rotate(norm, None, x, None, table, across_heads=True, pairing=pairing)[0]
+
+
+def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True) -> Tensor:
     """Through diffusers' dispatcher, with the back end and parallelism that are set on the processor right now."""
-    backend, parallel = attn.processor._attention_backend, attn.processor._parallel_config
+    processor = attn.processor
+    backend, parallel = processor._attention_backend, processor._parallel_config if sharded else None
     out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
     return out.flatten(2, 3).to(q.dtype)
+
+
+def project_out(attn: Any, attended: Activations) -> Tensor:
+    layer, dropout = attn.to_out
+    out = project(layer, attended)
+    return out if _is_idle(dropout) else dropout(out)
+
+
+def _is_idle(dropout: Any) -> bool:
+    return is_bare(dropout, nn.Dropout) and not (dropout.training and dropout.p)
 
 
 def _activation_of(module: Any) -> dict[str, Any]:
@@ -75,31 +113,26 @@ def _activation_of(module: Any) -> dict[str, Any]:
     return {"activation": "gelu_tanh" if module.approximate == "tanh" else "gelu"}
 
 
-def _is_bare_feed_forward(ff: Any) -> bool:
+def feed_forward(ff: Any) -> MLP:
     if not is_bare(ff, FeedForward) or len(ff.net) != 3:
-        return False
-    first, dropout, _ = ff.net
+        return MLP(ff)
+    first, dropout, down = ff.net
     known = is_bare(first, GELU) or (is_bare(first, SwiGLU) and is_bare(first.activation, nn.SiLU))
-    return known and is_bare(dropout, nn.Dropout) and not (dropout.training and dropout.p)
-
-
-def feeding_feed_forward(dtype: torch.dtype, ff: Any) -> dict[str, Any]:
-    return feeding(dtype, ff.net[0].proj) if _is_bare_feed_forward(ff) else {}
-
-
-def add_feed_forward(x: Tensor, ff: Any, h: Activations, gate: Tensor | None, **options: Any) -> Tensor:
-    """`gated_residual(x, ff(h), gate)`, with the residual offered to the last matmul."""
-    if not _is_bare_feed_forward(ff):
-        return gated_residual(x, ff(h), gate, **options)
-    first, _, down = ff.net
-    return project(down, project_for(down, first.proj, h, **_activation_of(first)), residual=x, gate=gate, **options)
+    return MLP(ff, (first.proj,), down, **_activation_of(first)) if known and _is_idle(dropout) else MLP(ff)
 
 
 def _activated(self: Any, hidden_states: Tensor) -> Tensor:
     return project(self.proj, hidden_states, **_activation_of(self))
 
 
-FEED_FORWARD = {
+def _final_norm(self: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+    scale, shift = self.linear(self.silu(conditioning_embedding).to(x.dtype))[:, None].chunk(2, -1)
+    return Stream(x).normed(self.norm, scale, shift)
+
+
+FUSIONS = {
     GELU: Fusion(_activated, "projection + GELU"),
-    SwiGLU: Fusion(_activated, "projection + SwiGLU", lambda module: not_bare(module, nn.SiLU, "activation")),
+    SwiGLU: Fusion(_activated, "projection + SwiGLU", needs(activation=nn.SiLU)),
+    AdaLayerNormContinuous: Fusion(_final_norm, "norm + modulation", needs("norm")),
 }
+BLOCK, QK = "norms + modulation + gated residuals", "QK norm + RoPE"

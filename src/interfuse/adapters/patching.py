@@ -17,19 +17,22 @@ from torch.utils._pytree import tree_leaves
 
 from interfuse.ops.checks import FLOATS
 
-_MARK = "_interfuse_fused"
+_MARK = "_interfuse_obstacle"
+
+Obstacle = Callable[[Any], str | None]
+"""Why a module's stock code must run for now, if it must. Asked on every call, as hooks and processors come and go."""
 
 
 @dataclass(frozen=True)
 class Fusion:
     """A replacement for the forward of one stock class."""
 
-    forward: Callable[..., Any]  # with the stock signature
+    forward: Callable[..., Any]  # with the stock signature; it returns NotImplemented to leave a call to stock code
     summary: str
-    # Why the stock code must run for now, if it must. Asked on every call, since hooks and processors come and go.
-    obstacle: Callable[[Any], str | None] = lambda module: None
+    obstacle: Obstacle = lambda module: None
     # For a block whose linear layers may be quantized: the children whose layers may not.
     sensitive: tuple[str, ...] | None = None
+    in_block: bool = False  # the class is a general one, and only the children of the family's blocks are meant
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -39,11 +42,15 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def _has_torch_hooks(module: nn.Module) -> bool:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return True
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
 def is_bare(module: nn.Module, cls: type) -> bool:
     """Whether calling `module` would do what `cls` does and no more, so that its parent may do the work for it."""
-    if type(module) is not cls or module._forward_hooks or module._forward_pre_hooks:
-        return False
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if type(module) is not cls or _has_torch_hooks(module):
         return False
     if "forward" in module.__dict__ and not _is_innermost(module, module.forward):
         return False
@@ -51,6 +58,21 @@ def is_bare(module: nn.Module, cls: type) -> bool:
         if weight is not None and not is_plain(weight):
             return False
     return True
+
+
+def runs_fused(module: Any) -> bool:
+    """Whether a call would go straight to a fused forward."""
+    return is_bare(module, type(module)) and _is_clear(module, module.forward)
+
+
+def takes_extras(module: nn.Module) -> bool:
+    """Whether a fused forward would get arguments of ours. Offloading and caches hand them on, but a hook may look."""
+    slots = [getattr(owner, name) for owner, name in _innermost_slots(module)]
+    return bool(slots) and not _has_torch_hooks(module) and all(_is_clear(module, forward) for forward in slots)
+
+
+def _is_clear(module: nn.Module, forward: Any) -> bool:
+    return hasattr(forward.__func__, _MARK) and getattr(forward.__func__, _MARK)(module) is None
 
 
 def _is_innermost(module: nn.Module, forward: object) -> bool:
@@ -81,12 +103,14 @@ def _suits(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
 def _guarded(cls: Any, fusion: Fusion) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if _suits(self, (*args, *kwargs.values())) and fusion.obstacle(self) is None:
-            return fusion.forward(self, *args, **kwargs)
+            result = fusion.forward(self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         return cls.forward(self, *args, **kwargs)
 
     # torch.compile keeps its graphs, and counts its recompilations, per code object.
     forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}_forward")
-    setattr(forward, _MARK, True)
+    setattr(forward, _MARK, fusion.obstacle)
     return update_wrapper(forward, cls.forward)
 
 

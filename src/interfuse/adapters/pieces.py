@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from interfuse.adapters.patching import is_bare
 from interfuse.backends.scaled import fuses_swiglu
-from interfuse.formats import FORMATS
 from interfuse.nn import Linear
-from interfuse.ops.activation import activation, quantize
-from interfuse.ops.adaln import adaln
+from interfuse.ops.activation import quantize
 from interfuse.ops.linear import epilogue, linear
 from interfuse.ops.quantized import Quantized
 
@@ -31,13 +29,6 @@ def not_bare(parent: nn.Module, cls: type, *names: str) -> str | None:
     return None
 
 
-def norm_options(norm: Any) -> dict[str, Any]:
-    """The keywords that make `adaln` do the work of a bare LayerNorm or RMSNorm of torch's."""
-    if isinstance(norm, nn.LayerNorm):
-        return {"norm": "layer", "weight": norm.weight, "bias": norm.bias, "eps": norm.eps}
-    return {"norm": "rms", "weight": norm.weight, "eps": norm.eps}
-
-
 def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
     """The keywords that make a producer quantize for these layers. Empty unless they all want the same."""
     if not all(is_bare(layer, Linear) for layer in layers):
@@ -48,7 +39,7 @@ def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
     return {"quantize": format, "tensor_scale": tensor_scale if len(layers) == 1 else None}
 
 
-def _is_direct(layer: Any, x: Activations) -> bool:
+def is_direct(layer: Any, x: Activations) -> bool:
     """Whether `linear` can do a layer's work."""
     if type(layer) is Linear or not is_bare(layer, nn.Linear):
         return is_bare(layer, Linear)
@@ -63,7 +54,14 @@ def _direct(layer: Any, x: Activations, **stages: Any) -> Tensor:
 
 def project(layer: Any, x: Activations, **stages: Any) -> Tensor:
     """`layer(x)`, followed by the given stages of `linear`."""
-    return _direct(layer, x, **stages) if _is_direct(layer, x) else epilogue(layer(x), **stages)
+    return _direct(layer, x, **stages) if is_direct(layer, x) else epilogue(layer(x), **stages)
+
+
+def project_all(layers: Sequence[Any], x: Activations) -> list[Tensor]:
+    """One input through several layers. If they want it quantized and it is not, that is done once."""
+    if len(layers) > 1 and isinstance(x, Tensor) and (store := feeding(x.dtype, *layers)):
+        x = quantize(x, store["quantize"])
+    return [project(layer, x) for layer in layers]
 
 
 def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: Any) -> Activations:
@@ -79,7 +77,7 @@ def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: A
 
 def project_streams(layers: Sequence[Any], streams: Sequence[Activations]) -> Tensor:
     """Each stream through its own layer, written straight into one sequence."""
-    if not all(_is_direct(layer, x) for layer, x in zip(layers, streams, strict=True)):
+    if not all(is_direct(layer, x) for layer, x in zip(layers, streams, strict=True)):
         return torch.cat([layer(x) for layer, x in zip(layers, streams, strict=True)], 1)
     joint, parts = joint_sequence(streams, layers[0].out_features)
     for layer, x, part in zip(layers, streams, parts, strict=True):
@@ -87,11 +85,18 @@ def project_streams(layers: Sequence[Any], streams: Sequence[Activations]) -> Te
     return joint
 
 
-def project_joined(layer: Any, first: Tensor, up: Any, x: Activations, kind: str) -> Tensor:
-    """`layer(cat([first, act(up(x))], -1))` with no copy: as two matmuls, or joined as it is quantized."""
-    if not is_bare(layer, nn.Linear) or not _is_direct(layer, first):
-        return project(layer, activation(project(up, x), kind=kind, prefix=first, **feeding(first.dtype, layer)))
-    second = project(up, x, activation=kind)
+def is_splittable(layer: nn.Module, x: Activations) -> bool:
+    """Whether slices of a layer's weight can be applied on their own."""
+    return type(layer) is nn.Linear and is_direct(layer, x)
+
+
+def project_rows(layer: Any, x: Activations, rows: slice, **stages: Any) -> Tensor:
+    """Some of a splittable layer's outputs."""
+    return linear(x, layer.weight[rows], None if layer.bias is None else layer.bias[rows], **stages)
+
+
+def project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:
+    """`layer(cat([first, second], -1))` for a splittable layer, as two matmuls and no copy."""
     left, right = layer.weight.split([first.shape[-1], second.shape[-1]], 1)
     out = F.linear(first.flatten(0, -2), left, layer.bias).addmm_(second.flatten(0, -2), right.T)
     return out.unflatten(0, first.shape[:-1])
@@ -119,15 +124,3 @@ def joint_sequence(streams: Sequence[Activations], width: int, format: str | Non
         else Quantized.empty(format, shape, dtype, device)
     )
     return joint, split_streams(joint, streams)
-
-
-def adaln_joined(
-    streams: Sequence[Tensor], scale: Tensor, shift: Tensor, store: dict[str, Any], **norm: Any
-) -> Activations:
-    """`adaln(cat(streams, 1), scale, shift, **store)` with no copy."""
-    format = store.get("quantize")
-    by_stream = None if format is None or FORMATS[format].swizzled else format  # tiled scales span the streams
-    joint, parts = joint_sequence(streams, streams[0].shape[-1], by_stream)
-    for x, part in zip(streams, parts, strict=True):
-        adaln(x, scale, shift, **norm, quantize=by_stream, out=part)
-    return joint if format is None or by_stream else quantize(joint, format, tensor_scale=store["tensor_scale"])

@@ -27,7 +27,7 @@ def _candidates(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) 
     for name, block in blocks:
         sensitive = fusions[type(block)].sensitive or ()
         for path in [path for path, layer in block.named_modules() if isinstance(layer, nn.Linear)]:
-            if path.partition(".")[0] not in sensitive and "lora_" not in path:
+            if set(path.split(".")).isdisjoint(sensitive) and "lora_" not in path:
                 yield f"{name}.{path}".lstrip("."), block, path
 
 

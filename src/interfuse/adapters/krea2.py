@@ -1,0 +1,70 @@
+"""Krea2: grouped keys, a sigmoid gate on the attention's output, and norm weights that are stored less one."""
+
+from typing import Any
+
+from diffusers.models.transformers import transformer_krea2 as stock
+from torch import Tensor, nn
+
+from interfuse.adapters import diffusers_pieces as shared
+from interfuse.adapters.patching import Fusion, is_bare, runs_fused
+from interfuse.adapters.pieces import feeding, project, project_all
+from interfuse.adapters.stream import MLP, NORMS, Stream, needs, rms_norm
+from interfuse.ops.activation import activation
+
+NORMS[stock.Krea2RMSNorm] = lambda norm: rms_norm(norm) | {"weight_offset": 1.0}
+
+
+def _mlp(ff: Any) -> MLP:
+    return MLP(ff, (ff.gate, ff.up), ff.down) if is_bare(ff, stock.Krea2SwiGLU) else MLP(ff)
+
+
+def _projections(attn: Any) -> list[nn.Module]:
+    return [attn.to_q, attn.to_k, attn.to_v, attn.to_gate]
+
+
+def block(
+    self: Any, hidden_states: Tensor, temb: Tensor, image_rotary_emb: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    scale, shift, gate, ff_scale, ff_shift, ff_gate = (temb.unflatten(-1, (6, -1)) + self.scale_shift_table).unbind(-2)
+    stream, attn = Stream(hidden_states), self.attn
+    store = feeding(hidden_states.dtype, *_projections(attn)) if runs_fused(attn) else {}
+    arguments = {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
+    stream.add(attn(stream.normed(self.norm1, scale, shift, **store), **arguments), gate)
+    return stream.through(_mlp(self.ff), self.norm2, ff_scale, ff_shift, ff_gate)
+
+
+def text_block(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    stream = Stream(hidden_states)
+    stream.add(self.attn(stream.normed(self.norm1), attention_mask=attention_mask))
+    return stream.through(_mlp(self.ff), self.norm2)
+
+
+def attention(
+    self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None,
+    image_rotary_emb: tuple[Tensor, Tensor] | None = None, **kwargs: Any,
+) -> Tensor:  # fmt: skip
+    if kwargs:
+        return NotImplemented
+    *heads, gate = project_all(_projections(self), hidden_states)
+    q, k, v = shared.split_heads(self, heads)
+    q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
+    if (group := q.shape[2] // k.shape[2]) > 1:  # not every attention back end takes grouped keys
+        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    attended, layer = shared.attend(self, q, k, v, attention_mask), self.to_out[0]
+    return project(layer, activation(gate, attended, kind="sigmoid", **feeding(gate.dtype, layer)))
+
+
+def final_layer(self: Any, hidden_states: Tensor, temb: Tensor) -> Tensor:
+    scale, shift = (temb + self.scale_shift_table).chunk(2, 1)
+    return self.linear(Stream(hidden_states).normed(self.norm, scale, shift))
+
+
+FUSIONS = {
+    stock.Krea2TransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2"), sensitive=()),
+    stock.Krea2TextFusionBlock: Fusion(text_block, "norms + residuals", needs("norm1", "norm2")),
+    stock.Krea2Attention: Fusion(
+        attention, f"{shared.QK}, output gate", shared.attention_needs(stock.Krea2AttnProcessor)
+    ),
+    stock.Krea2FinalLayer: Fusion(final_layer, "norm + modulation", needs("norm")),
+}

@@ -1,0 +1,129 @@
+"""A block's residual stream, and the norms and feed-forward layers along it.
+
+An adapter says what its block does, step by step. The stream holds each residual back, so that it shares a kernel with
+the norm that follows.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from interfuse.adapters.patching import Obstacle, is_bare
+from interfuse.adapters.pieces import Activations, feeding, project, project_all, project_for
+from interfuse.ops.activation import activation
+from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
+from interfuse.ops.rows import Rows
+
+
+def layer_norm(norm: Any) -> dict[str, Any]:
+    return {"norm": "layer", "weight": norm.weight, "bias": norm.bias, "eps": norm.eps}
+
+
+def rms_norm(norm: Any) -> dict[str, Any]:
+    return {"norm": "rms", "weight": norm.weight, "eps": norm.eps}
+
+
+# For each class, the keywords with which `adaln` does its work. Adapters add their own.
+NORMS: dict[type, Callable[[Any], dict[str, Any]]] = {
+    nn.LayerNorm: layer_norm,
+    nn.RMSNorm: rms_norm,
+    nn.Identity: lambda norm: {"norm": None},
+}
+
+
+def norm_options(norm: nn.Module) -> dict[str, Any]:
+    return NORMS[type(norm)](norm)
+
+
+def is_bare_norm(norm: Any) -> bool:
+    return type(norm) in NORMS and is_bare(norm, type(norm)) and getattr(norm, "eps", 0) is not None
+
+
+def needs(*norms: str, **children: type) -> Obstacle:
+    """For a forward that does the work of the norms at these paths, and of these children of these classes."""
+    paths = [path.split(".") for path in norms]
+
+    def obstacle(module: nn.Module) -> str | None:
+        for name, cls in children.items():
+            if not is_bare(getattr(module, name), cls):
+                return f"{name} is hooked or replaced"
+        for path in paths:
+            norm = module
+            for name in path:
+                norm = getattr(norm, name)
+            if not is_bare_norm(norm):
+                return f"{'.'.join(path)} is hooked or replaced"
+        return None
+
+    return obstacle
+
+
+class MLP(NamedTuple):
+    """A feed-forward module and, if nothing would notice their being called directly, its layers."""
+
+    module: nn.Module
+    up: tuple[nn.Module, ...] = ()  # one layer, or SwiGLU's gate and its up projection
+    down: Any = None
+    activation: str = "swiglu"
+    up_first: bool = False
+
+    def feeding(self, x: Tensor) -> dict[str, Any]:
+        return feeding(x.dtype, *self.up) if self.up else {}
+
+    def run(self, h: Activations, **residual: Any) -> Tensor:
+        """`residual` holds the keywords of `linear` that add its result to a stream."""
+        if not self.up:
+            branch = self.module(h)
+            return gated_residual(residual.pop("residual"), branch, **residual) if residual else branch
+        if len(self.up) == 2:
+            h = activation(*project_all(self.up, h), **feeding(h.dtype, self.down))
+        else:
+            h = project_for(self.down, self.up[0], h, activation=self.activation, up_first=self.up_first)
+        return project(self.down, h, **residual)
+
+
+class Stream:
+    """`rows` picks each token's modulation, as in `adaln`. x itself is never written."""
+
+    def __init__(self, x: Tensor, rows: Rows = None) -> None:
+        self.x = x
+        self.rows: Any = rows
+        self.branch: Tensor | None = None
+        self.gate: Tensor | None = None
+        self.sandwich: dict[str, Any] = {}
+
+    def add(self, branch: Tensor, gate: Tensor | None = None, norm: nn.Module | None = None) -> None:
+        """x += gate * norm(branch). A sandwich norm has to share its eps with the norm that comes next."""
+        self.settled()
+        self.branch, self.gate, self.sandwich = branch, gate, {}
+        if norm is not None:
+            options = norm_options(norm)
+            self.sandwich = {"branch_norm": options["norm"], "branch_weight": options["weight"], "eps": options["eps"]}
+
+    def settled(self, saturate: bool = False) -> Tensor:
+        if self.branch is not None:
+            rows = self._rows_for(self.gate)
+            self.x = gated_residual(self.x, self.branch, self.gate, rows=rows, saturate=saturate, **self.sandwich)
+            self.branch = None
+        return self.x
+
+    def normed(self, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None, **store: Any) -> Any:
+        """norm(x) * (1 + scale) + shift. `store` is what `feeding` gives."""
+        options = norm_options(norm) | store
+        if self.branch is None:
+            return adaln(self.x, scale, shift, rows=self._rows_for(scale), **options)
+        branch, self.branch, rows = self.branch, None, self._rows_for(self.gate if scale is None else scale)
+        self.x, h = residual_adaln(self.x, branch, self.gate, scale, shift, rows=rows, **self.sandwich | options)
+        return h
+
+    def through(
+        self, mlp: MLP, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None,
+        gate: Tensor | None = None, saturate: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """How a block ends: x + gate * mlp(normed x), with the residual offered to the last matmul."""
+        h = self.normed(norm, scale, shift, **mlp.feeding(self.x))
+        return mlp.run(h, residual=self.x, gate=gate, rows=self._rows_for(gate), saturate=saturate)
+
+    def _rows_for(self, table: Tensor | None) -> Rows:
+        return None if table is None else self.rows
