@@ -45,7 +45,7 @@ def rope(
         raise TypeError(f"table must be a RopeTable, got {type(table).__name__}")
     q_out, k_out = (None, None) if out is None else out_pair(out)
     cos, sin, matrices = table.operands
-    return _OP.run((q, k, cos, sin, matrices, positions, None, None, q_out, k_out), (pairing, None, 0.0, 0.0))
+    return OP.run((q, k, cos, sin, matrices, positions, None, None, q_out, k_out), (pairing, None, 0.0, 0.0))
 
 
 def rms_rope(
@@ -75,7 +75,7 @@ def rms_rope(
     q_out, k_out = (None, None) if out is None else out_pair(out)
     norm = "across_heads" if across_heads else "per_head"
     tensors = (q, k, cos, sin, matrices, positions, q_weight, k_weight, q_out, k_out)
-    return _OP.run(tensors, (pairing, norm, weight_offset, eps))
+    return OP.run(tensors, (pairing, norm, weight_offset, eps))
 
 
 def _check_table(shape: tuple[int, ...], name: str, x: Tensor, positions: Tensor | None) -> None:
@@ -132,7 +132,7 @@ def _check(
     return tuple(outputs)
 
 
-_OP = Op(
+OP = Op(
     "rope",
     inputs=("q", "k", "cos", "sin", "matrices", "positions", "q_weight", "k_weight"),
     outputs=("q_out", "k_out"),
