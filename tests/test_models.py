@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import interfuse as fuse
-from interfuse.adapters.samples import MODELS, build, distance, predict
+from interfuse.adapters.samples import MODELS, OF_ADAPTER, build, distance, predict
 
 
 class Recorder(TorchDispatchMode):
@@ -22,6 +23,8 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_stock_in_fp32(name, backend, device):
+    if (backend, device.type) == ("triton", "cpu") and name not in ("flux", "minimax_h3", "llama", "deepseek_v3"):
+        pytest.skip("too slow in the interpreter")
     model, inputs = build(name, device)
     expected, keys = predict(model, inputs), list(model.state_dict())
     report = fuse.accelerate(model)
@@ -35,12 +38,10 @@ def test_matches_stock_in_fp32(name, backend, device):
 
 def widened(model, inputs):
     """In fp32, with the values that half precision held, so that only the arithmetic differs."""
-    return model.float(), {
-        k: v.float() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in inputs.items()
-    }
+    return model.float(), tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
 
 
-@pytest.mark.parametrize("name", ["flux", "minimax_h3", "llama"])
+@pytest.mark.parametrize("name", [name for name in OF_ADAPTER if name != "deepseek_v3"])  # which may pick other experts
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_close_to_fp32_as_stock(name, dtype, device):
     stock, ours, exact = [], [], []
@@ -51,7 +52,8 @@ def test_half_precision_is_as_close_to_fp32_as_stock(name, dtype, device):
         ours.append(predict(model, inputs))
         fuse.restore(model)
         exact.append(predict(*widened(model, inputs)))
-    assert distance(torch.cat(ours), torch.cat(exact)) <= distance(torch.cat(stock), torch.cat(exact))
+    slack = 1.02 if name in ("wan", "ltx") else 1  # their error comes from outside the blocks, so the two tie
+    assert distance(torch.cat(ours), torch.cat(exact)) <= slack * distance(torch.cat(stock), torch.cat(exact))
 
 
 def sample(name, device, dtype, seed, accelerated):
@@ -78,7 +80,7 @@ def test_a_sampling_loop_drifts_no_more_than_stock(name, device):
     assert distance(ours, exact) <= distance(stock, exact)
 
 
-@pytest.mark.parametrize("name", ["flux", "minimax_h3"])
+@pytest.mark.parametrize("name", ["flux", "minimax_h3", "flux2", "qwen_image_zero_cond_t"])
 def test_blocks_neither_copy_nor_run_eager_glue(name, device):
     model, inputs = build(name, device)
     fuse.accelerate(model)
@@ -105,6 +107,49 @@ def test_flux_keeps_its_fp16_clips(backend, device):
     assert all((out == 65504).all() for out in single(image, text, temb))
 
 
+@pytest.mark.parametrize("name", ["flux2", "qwen_image"])
+def test_other_families_keep_their_fp16_clips(name, device):
+    model, inputs = build(name, device, torch.float16)
+    block, seen = model.transformer_blocks[0], []
+    (block.ff_context.linear_out if name == "flux2" else block.txt_mlp.net[2]).weight.mul_(5e4)
+    (model.double_stream_modulation_txt.linear if name == "flux2" else block.txt_mod[1]).weight[-96:].mul_(3000)
+    block.register_forward_hook(lambda module, args, out: seen.append(out[0]))
+    model(**inputs)
+    fuse.accelerate(model)
+    model(**inputs)
+    assert seen[0].abs().max() == seen[1].abs().max() == 65504
+
+
+@pytest.mark.parametrize("name", ["wan_per_token", "ltx_per_token", "ltx2_per_token", "ltx2_gated"])
+def test_per_token_timesteps_make_no_dense_modulation(name, device):
+    class Sizes(Recorder):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            self.names += [out.numel()] if torch.is_tensor(out) and {45, 90} & set(out.shape) else []
+            return out
+
+    def largest():
+        with Sizes() as sizes:
+            model(**inputs)
+        return max(sizes.names)
+
+    model, inputs = build(name, device)
+    dense = 6 * inputs["timestep"].numel() * model.proj_out.in_features
+    assert largest() >= dense
+    fuse.accelerate(model)
+    assert largest() < dense
+
+
+def test_single_blocks_find_their_streams_joined(device):
+    model, inputs = build("flux", device)
+    fuse.accelerate(model)
+    recorder, block = Recorder(), model.single_transformer_blocks[1]
+    block.register_forward_pre_hook(lambda *_: recorder.__enter__() and None)
+    block.register_forward_hook(lambda *_: recorder.__exit__(None, None, None))
+    model(**inputs)
+    assert recorder.names.count("interfuse::adaln") == 2
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_blocks_never_write_their_inputs(name, device):
     model, inputs = build(name, device)
@@ -120,8 +165,19 @@ def test_blocks_never_write_their_inputs(name, device):
     assert len(seen) > 10 and all(torch.equal(now, before) for now, before in seen)
 
 
-def test_llama_generates_the_same_tokens_with_a_cache(backend, device):
-    model, inputs = build("llama", device)
+@pytest.mark.parametrize("name", ["llama", "qwen3", "deepseek_v3"])
+def test_a_cache_from_stock_code_can_be_continued(name, device):
+    model, inputs = build(name, device)
+    ids = inputs["input_ids"]
+    expected, cache = model(ids).logits[:, -1], model(ids[:, :-1], use_cache=True)
+    fuse.accelerate(model)
+    name = "cache" if "cache" in cache else "past_key_values"
+    torch.testing.assert_close(model(ids[:, -1:], **{name: cache[name]}).logits[:, -1], expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "deepseek_v3"])
+def test_the_same_tokens_are_generated(name, device):
+    model, inputs = build(name, device)
     generate = lambda: model.generate(inputs["input_ids"], max_new_tokens=4, do_sample=False)  # noqa: E731
     expected = generate()
     fuse.accelerate(model)

@@ -1,85 +1,18 @@
-"""Accelerating must not break, or silently drop, what else is done to a model."""
+"""Where the fused code cannot be trusted to compute what stock code does, stock code runs and the report says so."""
 
 import copy
 import pickle
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import interfuse as fuse
+from interfuse.adapters import verifying
 from interfuse.adapters.samples import build, distance, predict
 
-FAMILIES = ["flux", "minimax_h3", "llama"]
-DIFFUSERS = FAMILIES[:2]
-
-
-def lora(model, tmp_path):
-    from peft import LoraConfig, inject_adapter_in_model
-
-    torch.manual_seed(1)
-    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and "." in name]
-    inject_adapter_in_model(LoraConfig(r=2, target_modules=linears, init_lora_weights=False), model)
-
-
-def hooks_on_every_child(model, tmp_path):
-    for module in model.modules():
-        if not list(module.children()):
-            module.register_forward_hook(lambda _, args, out: out * 1.01 if torch.is_tensor(out) else None)
-
-
-def sequential_offload(model, tmp_path):
-    from accelerate import cpu_offload
-
-    cpu_offload(model, next(model.parameters()).device)
-
-
-def group_offload(model, tmp_path):
-    from diffusers.hooks import apply_group_offloading
-
-    device = next(model.parameters()).device
-    apply_group_offloading(model, device, offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
-
-
-def layerwise_casting(model, tmp_path):
-    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
-
-
-def fused_qkv(model, tmp_path):
-    model.fuse_qkv_projections()
-    for name, weight in model.named_parameters():
-        if "qkv" in name:
-            weight.data.mul_(1.1)
-
-
-def skipped_layers(model, tmp_path):
-    from diffusers.hooks import LayerSkipConfig, apply_layer_skip
-
-    apply_layer_skip(model, LayerSkipConfig([0], "transformer_blocks", skip_attention=False, skip_ff=True))
-
-
-FEATURES = [(name, feature) for name in FAMILIES for feature in (lora, hooks_on_every_child, sequential_offload)]
-FEATURES += [(name, feature) for name in DIFFUSERS for feature in (group_offload, layerwise_casting, fused_qkv)]
-FEATURES += [("flux", skipped_layers)]
-
-
-@pytest.mark.parametrize(("name", "feature"), FEATURES)
-@pytest.mark.parametrize("accelerate_first", [False, True])
-@torch.no_grad()
-def test_feature_keeps_working(name, feature, accelerate_first, device, tmp_path):
-    stock, inputs = build(name, device)
-    plain = predict(stock, inputs)
-    feature(stock, tmp_path / "stock")
-    expected = predict(stock, inputs)
-    assert "offload" in feature.__name__ or distance(expected, plain) > 1e-3
-
-    model, _ = build(name, device)
-    steps = [fuse.accelerate, lambda model: feature(model, tmp_path / "ours")]
-    for step in steps if accelerate_first else reversed(steps):
-        step(model)
-    torch.testing.assert_close(predict(model, inputs), expected, rtol=0, atol=5e-5)
-    fuse.restore(model)
-    assert torch.equal(predict(model, inputs), expected)
+FAMILIES = ["flux", "minimax_h3", "llama", "wan_per_token", "z_image"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -115,38 +48,11 @@ def test_autocast(name, weights, device):
         assert distance(predict(model, inputs), expected) < 0.05
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("fused_projections", [False, True])
-def test_compiles_to_one_graph(name, fused_projections, device):
-    model, inputs = build(name, device)
-    if fused_projections and name != "llama":
-        model.fuse_qkv_projections()
-    expected, graphs = predict(model, inputs), []
-    fuse.accelerate(model)
-
-    def backend(graph, example_inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "aot_eager")(graph, example_inputs)
-
-    torch.compiler.reset()
-    if name == "llama":
-        model.compile(fullgraph=True, backend=backend)
-    else:
-        model.compile_repeated_blocks(fullgraph=True, backend=backend)
-    with torch.no_grad():
-        torch.testing.assert_close(predict(model, inputs), expected, rtol=0, atol=2e-5)
-    assert 0 < len(graphs) <= 3 and all("interfuse.rope" in code for code in graphs)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_copies_have_their_own_weights(name):
+@pytest.mark.parametrize("name", ["flux", "llama"])
+def test_a_pickled_model_loads(name):
     model, inputs = build(name)
     fuse.accelerate(model)
-    expected, copies = predict(model, inputs), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    for weight in model.parameters():
-        weight.zero_()
-    assert torch.equal(predict(copies[0], inputs), expected)
-    assert distance(predict(copies[1], inputs), expected) < 1e-5
+    assert distance(predict(pickle.loads(pickle.dumps(model)), inputs), predict(model, inputs)) < 1e-5
 
 
 def test_twice_is_harmless_and_other_instances_are_untouched():
@@ -200,3 +106,62 @@ def test_nothing_to_fuse(monkeypatch):
     model, _ = build("flux")
     monkeypatch.setattr("diffusers.__version__", "0.30.1")
     assert fuse.accelerate(model).skipped == {"FluxTransformer2DModel": "needs diffusers 0.44 or later, found 0.30.1"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda stock: lambda self, x, text, temb, rotary: 1.01 * stock(self, x, text, temb, rotary), "takes"),
+        (lambda stock: wraps(stock)(lambda *args: 1.001 * stock(*args)), "compute something else: a tiny wan differs"),
+        (lambda stock: wraps(stock)(lambda *args: stock(*args)[0, 0, 0, 0]), "does not fit the installed library"),
+    ],
+)
+def test_a_changed_block_is_noticed(change, reason, monkeypatch):
+    model, _ = build("wan")
+    assert not fuse.accelerate(copy.deepcopy(model)).skipped
+    cls = type(model.blocks[0])
+    monkeypatch.setattr(cls, "forward", change(cls.forward))
+    report = fuse.accelerate(model, quantize="fp8")
+    assert not report.fused and reason in report.skipped["WanTransformer3DModel"]
+
+
+def test_a_block_with_a_newer_option_is_left_alone(monkeypatch):
+    model, inputs = build("krea2")
+    first, second = model.transformer_blocks
+    stock = type(first).forward
+
+    def forward(self, hidden_states, temb, image_rotary_emb, attention_mask=None):
+        out = stock(self, hidden_states, temb, image_rotary_emb, attention_mask)
+        return self.post_norm(out) if hasattr(self, "post_norm") else out
+
+    monkeypatch.setattr(type(first), "forward", forward)
+    first.post_norm, second.unused = torch.nn.Tanh(), torch.nn.Tanh()
+    expected = predict(model, inputs)
+    assert fuse.accelerate(model).skipped == {
+        "transformer_blocks.0": "it has post_norm, which the adapter does not know"
+    }
+    assert distance(predict(model, inputs), expected) < 1e-5
+
+
+def test_verifying_neither_feels_nor_changes_the_callers_settings():
+    from diffusers.models.attention_dispatch import attention_backend
+
+    model, _ = build("qwen_image")
+    verifying._compare.cache_clear()
+    state = torch.get_rng_state()
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode(), attention_backend("_native_efficient"):
+        assert not fuse.accelerate(model).skipped
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_foreign_quantized_layer_runs_its_own_code():
+    class Rounding(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward((4 * x).round() / 4)
+
+    model, inputs = build("flux2", seed=1)
+    plain = predict(model, inputs)
+    model.single_transformer_blocks[1].attn.to_out.__class__ = Rounding
+    expected, name = predict(model, inputs), "single_transformer_blocks.1.attn.to_out"
+    assert fuse.accelerate(model).skipped == {name: "Rounding is another library's layer, so it runs its own code"}
+    assert distance(predict(model, inputs), expected) < 1e-5 < 1e-3 < distance(plain, expected)

@@ -3,20 +3,22 @@
 import copy
 import gc
 import weakref
+from itertools import product
 
 import perplexity
 import pytest
 import torch
 from oracle import randn
+from test_features import block_offload, group_offload, lora, sequential_offload
 from test_models import Recorder
-from test_patching import group_offload, lora, sequential_offload
 
 import interfuse as fuse
-from interfuse.adapters.samples import build, distance, predict
+from interfuse.adapters.samples import MODELS, build, distance, predict
 from interfuse.backends import scaled
 from interfuse.formats import FORMATS
 
 FAMILIES = ["flux", "minimax_h3", "llama"]
+OTHERS = [name for name in MODELS if name not in FAMILIES]
 BF16 = torch.bfloat16
 
 
@@ -32,8 +34,7 @@ def quantized_layers(model):
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, fuse.nn.Linear)}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("name", "format"), [*product(FAMILIES, FORMATS), *product(OTHERS, ["int8"])])
 def test_in_fp32_only_the_weights_change(name, format, device):
     (model, inputs), (stock, _) = build(name, device), build(name, device)
     report = fuse.accelerate(model, quantize=format)
@@ -43,8 +44,10 @@ def test_in_fp32_only_the_weights_change(name, format, device):
     torch.testing.assert_close(predict(model, inputs), predict(stock, inputs), rtol=0, atol=5e-5)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "int8_convrot", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [*product(FAMILIES, ["fp8", "fp8_tensor", "int8_convrot", "mxfp8", "nvfp4"]), *product(OTHERS, ["fp8", "mxfp8"])],
+)
 def test_producers_quantize_what_the_layers_would(name, format, device, native):
     model, inputs = build(name, device, BF16)
     exact = predict(model, inputs)
@@ -99,6 +102,20 @@ def test_each_weight_is_freed_before_the_next_is_quantized():
     assert len(seen) == 12
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "int8_convrot", "nvfp4"])
+def test_quantizing_needs_at_most_one_more_layer(format, device):
+    from interfuse.bench.model_cases import build
+
+    model = build("flux", device, BF16, shrink=4).model
+    largest = max(weight.nbytes for name, weight in model.named_parameters() if "blocks" in name and "norm" not in name)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    fuse.accelerate(model, quantize=format)
+    print(f"{format}: {(torch.cuda.max_memory_allocated() - before) / largest:.2f} of the largest layer")
+    assert torch.cuda.max_memory_allocated() <= before + largest and torch.cuda.memory_allocated() < 0.8 * before
+
+
 def test_bad_requests_change_nothing(tmp_path):
     model, _ = build("flux")
     with pytest.raises(ValueError, match="quantize must be one of 'fp8'"):
@@ -109,10 +126,11 @@ def test_bad_requests_change_nothing(tmp_path):
     assert not quantized_layers(model)
 
 
-@pytest.mark.parametrize("offload", [group_offload, sequential_offload])
+@pytest.mark.parametrize("offload", [group_offload, block_offload, sequential_offload])
+@pytest.mark.parametrize("name", ["flux", "wan_per_token"])
 @torch.no_grad()
-def test_offloading_after_quantizing(offload, device, tmp_path):
-    model, inputs = build("flux", device)
+def test_offloading_after_quantizing(name, offload, device, tmp_path):
+    model, inputs = build(name, device)
     fuse.accelerate(model, quantize="nvfp4")
     expected = predict(model, inputs)
     offload(model, tmp_path)

@@ -9,7 +9,7 @@ from torch import nn
 
 from interfuse.adapters import patching
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.quantizing import Filter, check_quantizable, quantize_blocks
+from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks
 from interfuse.adapters.report import Report
 from interfuse.adapters.verifying import Parts, unknown_part, verify
 from interfuse.formats import FORMATS
@@ -63,6 +63,7 @@ def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None
                 report.skipped[name or label] = reason
             else:
                 report.fused[name or label] = fusions[stock].summary
+        report.skipped |= dict(foreign_layers(prefix, component, fusions))
         if quantize is not None:
             quantize_blocks(prefix, component, fusions, quantize, filter, report)
     return report

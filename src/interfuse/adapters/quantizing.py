@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from interfuse.adapters.patching import Fusion, is_bare
 from interfuse.adapters.report import Report
@@ -29,6 +29,15 @@ def _candidates(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) 
         for path in [path for path, layer in block.named_modules() if isinstance(layer, nn.Linear)]:
             if set(path.split(".")).isdisjoint(sensitive) and "lora_" not in path:
                 yield f"{name}.{path}".lstrip("."), block, path
+
+
+def foreign_layers(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) -> Iterator[tuple[str, str]]:
+    """The blocks' linear layers that another library has quantized, each with a note for the report."""
+    for name, block, path in _candidates(prefix, component, fusions):
+        layer = block.get_submodule(path)
+        kinds = [type(layer), *(type(weight) for weight in layer.parameters(recurse=False))]
+        for kind in [kind for kind in kinds if kind not in (nn.Linear, Linear, nn.Parameter, Tensor)][:1]:
+            yield name, f"{kind.__name__} is another library's layer, so it runs its own code"
 
 
 def _fitting(format: str, depth: int) -> str:
