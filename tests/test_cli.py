@@ -30,7 +30,7 @@ def test_check_catches_a_wrong_kernel(capsys, monkeypatch):
 
 
 def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
-    options = ["-k", "gated_residual|flux", "--shrink", "64", "--skip", "torch.compile", "--output", str(tmp_path)]
+    options = ["-k", "gated_residual|flux$", "--shrink", "64", "--skip", "torch.compile", "--output", str(tmp_path)]
     assert main(["bench", "--accuracy", *options]) == 0
     printed = capsys.readouterr().out
     assert all(title in printed for title in ("GB/s", "of ceiling", "our speed-up", "mean error", "error vs stock"))

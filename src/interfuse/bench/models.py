@@ -2,11 +2,12 @@
 
 import copy
 import re
-import statistics
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,9 +15,9 @@ from torch import nn
 import interfuse as fuse
 from interfuse.bench.model_cases import Step
 from interfuse.bench.results import COMPILED, EAGER, OURS, Measurement, Result
-from interfuse.bench.timing import wall_time
+from interfuse.bench.timing import in_turns, wall_time
 
-ROUNDS, STEPS = 4, 5
+ROUNDS, SETTLING_STEPS, STEPS = 4, 2, 3
 TORCHAO = "compiled torchao"
 
 
@@ -94,13 +95,11 @@ def run(step: Step, device: torch.device, skip: Collection[str] = (), quantize: 
             peak = None if quantize else _peak_bytes(own, device)  # which would count the other contenders' copies
             result.contenders[name] = Measurement(relative_error=error.item(), peak_bytes=peak)
 
-    # A GPU at its power limit drifts, and is briefly faster after a lighter load. So the contenders take turns, in
-    # both orders, and each turn starts with steps that are not timed.
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(ROUNDS):
-        for name, (own, mode) in list(contenders.items())[:: -1 if number % 2 else 1]:
-            with mode(own.model):
-                times[name] += [wall_time(own.run, device, repeats=1) for _ in range(2 + STEPS)][2:]
-    for name in contenders:
-        result.contenders[name].seconds = statistics.median(times[name])
+    def read(own: Step, mode: Any) -> float:
+        with mode(own.model):
+            wall_time(own.run, device, repeats=SETTLING_STEPS)
+            return wall_time(own.run, device, repeats=STEPS)
+
+    for name, seconds in in_turns({name: partial(read, *both) for name, both in contenders.items()}, ROUNDS).items():
+        result.contenders[name].seconds = seconds
     return result

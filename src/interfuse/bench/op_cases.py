@@ -32,6 +32,7 @@ class Case:
     # The same job with other operands. Inductor is sensitive to how a formula is written, so it gets both forms.
     recast: Callable[[Inputs], tuple[Any, Inputs]] | None = None
     flops: int | None = None  # for a case that arithmetic limits, not memory
+    wrappers: dict[str, Callable[[Inputs], Call]] = field(default_factory=dict)  # ours, through other libraries' calls
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -75,7 +76,8 @@ def rms_rope_case(
     notes += (f", {rotary} turn" if rotary else "") + (", across heads" if across_heads else "")
     moved = 8 * math.prod(shape) + length * pairs * (4 if matrices else 2) * table_dtype.itemsize
     rivals = {} if across_heads else peers.rms_rope(layout, pairing, rotary)
-    return Case(f"rms_rope {layout} {shape} {pairing}, {notes}", moved, draw, formula, ours, rivals, recast=recast)
+    name = f"rms_rope {layout} {shape} {pairing}, {notes}"
+    return Case(name, moved, draw, formula, ours, rivals, recast=recast, wrappers=peers.as_ours(rivals))
 
 
 def cached_rope_case(tokens: int, pairing: str, in_place: bool, heads: tuple[int, int] = (32, 8)) -> Case:
@@ -100,7 +102,8 @@ def cached_rope_case(tokens: int, pairing: str, in_place: bool, heads: tuple[int
 
     name = f"rope {tokens} x ({heads[0]} + {heads[1]}) x 128 {pairing}, cache{', in place' if in_place else ''}"
     moved = tokens * (4 * 128 * sum(heads) + 4 * 128 + 8)
-    return Case(name, moved, draw, formula, ours, peers.cached_rope(pairing, in_place))
+    rivals = peers.cached_rope(pairing, in_place)
+    return Case(name, moved, draw, formula, ours, rivals, wrappers=peers.as_ours(rivals))
 
 
 def adaln_case(op: str, length: int, width: int, split: int | None, rms: bool = False, offset: float = 0.0) -> Case:
@@ -135,15 +138,9 @@ def adaln_case(op: str, length: int, width: int, split: int | None, rms: bool = 
     name = f"{op} {length} x {width}, {'indexed' if split is None else 'segments'}"
     name += "" if op == "gated_residual" else ", rms" if rms else ", layer"
     streams = {"adaln": 2, "gated_residual": 3, "residual_adaln": 4}[op]
-    return Case(
-        name,
-        2 * streams * length * width,
-        draw,
-        formula,
-        ours,
-        peers.adaln(op, split, rms),
-        recast=None if split is None else recast,
-    )
+    rivals, moved = peers.adaln(op, split, rms), 2 * streams * length * width
+    second_form = None if split is None else recast
+    return Case(name, moved, draw, formula, ours, rivals, recast=second_form, wrappers=peers.as_ours(rivals))
 
 
 def activation_case(kind: str, length: int, width: int, gated: bool) -> Case:

@@ -13,7 +13,7 @@ from interfuse.bench import peers
 from interfuse.bench.formulas import as_list
 from interfuse.bench.op_cases import Case
 from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
-from interfuse.bench.timing import Call, device_time, input_sets, wall_time
+from interfuse.bench.timing import Call, device_clock, in_turns, input_sets, wall_time
 
 ONE_LAUNCH = "torch.mul"  # beside wall times: what the simplest launch costs on this host
 
@@ -26,7 +26,7 @@ def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs]
     def compiled(formula: Any, inputs: Inputs) -> Call:
         return partial(torch.compile(formula, fullgraph=True, dynamic=False), inputs)
 
-    contenders = {OURS: case.ours}
+    contenders = {OURS: case.ours} | {f"{OURS}, {name}": bind for name, bind in case.wrappers.items()}
     if case.flops is None:
         contenders[ONE_LAUNCH if case.wall else CEILING] = ceiling
     if case.formula is not None:
@@ -63,31 +63,34 @@ def _errors(case: Case, call: Call, inputs: Inputs) -> tuple[float, float]:
     return max(e.max().item() for e in errors), sum(e.sum().item() for e in errors) / sum(e.numel() for e in errors)
 
 
-def _measure(case: Case, bind: Callable[[Inputs], Call], device: torch.device, accuracy: bool) -> Measurement:
+def _prepare(
+    case: Case, bind: Callable[[Inputs], Call], device: torch.device, accuracy: bool
+) -> tuple[Measurement, Callable[[], float]]:
     measurement = Measurement()
     sets = [_draw(case, device, seed) for seed in range(1 if case.wall else input_sets(case.bytes_moved, device))]
     calls = [bind(inputs) for inputs in sets]
     if accuracy and not hasattr(calls[0], peers.DIFFERENT_JOB):
         measurement.max_error, measurement.mean_error = _errors(case, calls[0], sets[0])
-    if case.wall:
-        calls[0]()
-        measurement.seconds = wall_time(calls[0], device, calls=500, repeats=9)
-    else:
-        measurement.seconds = device_time(calls, device)
-    return measurement
+    if not case.wall:
+        return measurement, device_clock(calls, device)
+    calls[0]()
+    return measurement, partial(wall_time, calls[0], device, calls=500, repeats=3)
 
 
 @torch.inference_mode()
 def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collection[str] = ()) -> Result:
-    result = Result(case.name, None if case.wall or case.flops else case.bytes_moved, case.flops)
+    result, clocks = Result(case.name, None if case.wall or case.flops else case.bytes_moved, case.flops), {}
     torch.compiler.reset()  # cases share their formulas' code, and would use up its recompile limit
     for name, bind in _contenders(case, device).items():
         if name.partition(",")[0] in skip:
             continue
         try:
-            result.contenders[name] = _measure(case, bind, device, accuracy and name not in (CEILING, ONE_LAUNCH))
+            checked = accuracy and name not in (CEILING, ONE_LAUNCH)
+            result.contenders[name], clocks[name] = _prepare(case, bind, device, checked)
         except Exception as error:
-            if name == OURS:
+            if name.startswith(OURS):
                 raise
             result.contenders[name] = Measurement(failure=f"{type(error).__name__}: {error}"[:300])
+    for name, seconds in in_turns(clocks, rest=0.1 if case.flops else 0.0).items():
+        result.contenders[name].seconds = seconds
     return result

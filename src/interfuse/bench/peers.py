@@ -29,6 +29,12 @@ def installed(peer: str) -> bool:
     return find_spec(PACKAGES[peer]) is not None
 
 
+def as_ours(peers: Peers) -> Peers:
+    """The same calls, made to the modules of `interfuse.interop`."""
+    modules = {"comfy-kitchen": "interfuse.interop.comfy_kitchen", "FlashInfer": "interfuse.interop.flashinfer"}
+    return {f"as {name}": partial(peers[name], module=modules[name]) for name in peers.keys() & modules.keys()}  # type: ignore[call-arg]
+
+
 def _sglang() -> Any:
     return import_module("sglang.kernels.ops.diffusion")
 
@@ -48,8 +54,8 @@ def rms_rope(layout: str, pairing: str, rotary: int | None) -> Peers:
     def stored(x: Tensor) -> Tensor:
         return x.transpose(1, 2) if layout == "BHND" else x
 
-    def kitchen(i: Inputs) -> Call:
-        function = getattr(import_module("comfy_kitchen"), f"rms_rope{suffix}")
+    def kitchen(i: Inputs, module: str = "comfy_kitchen") -> Call:
+        function = getattr(import_module(module), f"rms_rope{suffix}")
         arguments = stored(i.q), stored(i.k), stored(as_matrices(i)).contiguous(), i.q_weight, i.k_weight
         options = {"rot_dim": rotary} if rotary else {}
         return lambda: [stored(x) for x in function(*arguments, **options)]
@@ -74,9 +80,8 @@ def rms_rope(layout: str, pairing: str, rotary: int | None) -> Peers:
 
 
 def cached_rope(pairing: str, in_place: bool) -> Peers:
-    def flashinfer(i: Inputs) -> Call:
-        module = import_module("flashinfer.rope")
-        function = getattr(module, "apply_rope_with_cos_sin_cache" + ("_inplace" if in_place else ""))
+    def flashinfer(i: Inputs, module: str = "flashinfer.rope") -> Call:
+        function = getattr(import_module(module), "apply_rope_with_cos_sin_cache" + ("_inplace" if in_place else ""))
         q, k = i.q[0].flatten(1), i.k[0].flatten(1)
         arguments = i.positions, q, k, i.q.shape[-1], i.cache, pairing == "half"
         return lambda: function(*arguments) or (q, k)
@@ -85,9 +90,9 @@ def cached_rope(pairing: str, in_place: bool) -> Peers:
 
 
 def adaln(op: str, split: int | None, rms: bool) -> Peers:
-    def kitchen(i: Inputs) -> Call:
+    def kitchen(i: Inputs, module: str = "comfy_kitchen") -> Call:
         """It has no segments and no norm weight, so it does less."""
-        function = getattr(import_module("comfy_kitchen"), "rms_adaln" if rms else "adaln")
+        function = getattr(import_module(module), "rms_adaln" if rms else "adaln")
         scale, shift = i.scale[None, :1].contiguous(), i.shift[None, :1].contiguous()
         return _timed_only(lambda: function(i.x, scale, shift))
 

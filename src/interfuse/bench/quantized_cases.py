@@ -44,8 +44,8 @@ def store_case(base: Case, shape: tuple[int, int], format: str, find_scale: bool
     stored = sum(torch.Size(part.shape).numel() * part.dtype.itemsize for part in parts(FORMATS[format], shape) if part)
     return replace(
         base, name=f"{base.name} into {format}" + ", scale found" * find_scale, draw=draw, ours=ours,
-        bytes_moved=base.bytes_moved - 2 * shape[0] * shape[1] + stored, exact=base.formula,
-        formula=formula if format in ("fp8", "int8") else None,
+        bytes_moved=base.bytes_moved - 2 * shape[0] * shape[1] + stored, exact=base.formula, wrappers={},
+        formula=formula if format in ("fp8", "int8") else None, recast=None,
         peers={} if find_scale else peers.quantizing(op, format, base.formula, base.peers.get("SGLang")),
     )  # fmt: skip
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -36,8 +36,8 @@ def wall_time(call: Call, device: torch.device, calls: int = 1, repeats: int = 5
     return statistics.median(times)
 
 
-def device_time(calls: Sequence[Call], device: torch.device) -> float:
-    """Per call, taking `calls` in turn. On a GPU they are replayed from a graph, so the host is not timed."""
+def device_clock(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
+    """Reads the time per call, taking `calls` in turn. A GPU replays them from a graph, so the host is not timed."""
     held: list[object] = [call() for call in calls]  # outputs stay alive, so they rotate as the inputs do
 
     def take_turns() -> None:
@@ -45,16 +45,38 @@ def device_time(calls: Sequence[Call], device: torch.device) -> float:
             held[turn] = call()
 
     if device.type != "cuda":
-        return wall_time(take_turns, device) / len(calls)
+        return lambda: wall_time(take_turns, device, repeats=2) / len(calls)
     rounds = -(-16 // len(calls)) if wall_time(take_turns, device, repeats=1) < 2e-3 else 1
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(rounds):
             take_turns()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
-    for event in events:
-        graph.replay()
-        event.record()
-    synchronize(device)
-    milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
-    return milliseconds / 1e3 / (rounds * len(calls))
+
+    def read() -> float:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        for event in events:
+            graph.replay()
+            event.record()
+        synchronize(device)
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+        return milliseconds / 1e3 / (rounds * len(held))
+
+    read.inputs = calls  # type: ignore[attr-defined]  # the graph holds only their addresses
+    return read
+
+
+def in_turns(clocks: Mapping[str, Callable[[], float]], rounds: int = 4, rest: float = 0.0) -> dict[str, float]:
+    """A GPU at its power limit drifts, and is briefly faster after a lighter load. So the turns go in both orders.
+
+    After `rest` seconds of idling, every turn starts with the same power in reserve.
+    """
+    readings: dict[str, list[float]] = {name: [] for name in clocks}
+    for number in range(rounds):
+        for name in list(clocks)[:: -1 if number % 2 else 1]:
+            time.sleep(rest)
+            readings[name].append(clocks[name]())
+    return {name: statistics.median(found) for name, found in readings.items()}
+
+
+def device_time(calls: Sequence[Call], device: torch.device) -> float:
+    return in_turns({"": device_clock(calls, device)})[""]

@@ -1,5 +1,7 @@
 """Triton kernels for NVIDIA and AMD GPUs. Importing this module does not import Triton."""
 
+from importlib import import_module
+
 import torch
 from packaging.version import Version
 
@@ -14,6 +16,11 @@ def target_name(device: torch.device) -> str:
     """A GPU's architecture, such as sm_90 or gfx942."""
     properties = torch.cuda.get_device_properties(device)
     return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+def has_hopper_kernels(target: str) -> bool:
+    """Gluon is experimental, and a mistake about its barriers would hang the GPU, so its version must be known."""
+    return target == "sm_90" and Version(import_module("triton").__version__).release < (3, 10)
 
 
 def why_unavailable(device: torch.device) -> str | None:

@@ -12,7 +12,7 @@ from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton.codes import covered, narrowest_tile, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import conceal, load, token_layout, token_numbers, token_tile
+from interfuse.backends.triton.tiles import conceal, load, take_turn, token_layout, token_numbers, token_tile
 
 
 class Strides(NamedTuple):
@@ -61,6 +61,7 @@ def activation_kernel(
     start = 0 if BLOCKS == 1 else (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK
     columns = start + tl.arange(0, BLOCK)[None, :]
     mask = (columns >= PREFIX) & (columns < WIDTH) & live
+    take_turn()
     y = load(x, strides.x, at, columns - PREFIX, mask)
     factor = 1.0 if up is None else load(up, strides.up, at, columns - PREFIX, mask)
     y = activate(y, KIND) * factor

@@ -13,14 +13,15 @@ from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
 from interfuse.backends.triton.codes import covered, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.rows import load_rows, modulated_layout, with_row
+from interfuse.backends.triton.rows import load_rows, modulated_layout, prefetch_index, with_row
 from interfuse.backends.triton.tiles import (
     conceal,
     load,
     own_strides,
-    prefetch,
+    prefetch_row,
     rounded,
     store,
+    take_turn,
     token_numbers,
     token_tile,
 )
@@ -106,9 +107,11 @@ def adaln_kernel(
     strides = strides
     token = token_numbers(tl.program_id(0), count, TOKENS)
     at, live = token_tile(token, count, sizes, TOKENS > 1 or STORE.padded)
+    take_turn()
     if AHEAD > 0:
-        prefetch(x, strides.x, at, sizes, AHEAD, WIDTH, BLOCK)
+        prefetch_row(x, strides.x, at, sizes, AHEAD, WIDTH, BLOCK)
     at, valid = with_row(index, rows, at, live)
+    prefetch_index(index, rows, at, sizes)
 
     if NORM is not None and WIDTH > BLOCK:
         mean = tl.zeros((TOKENS, 1), tl.float32)
@@ -167,8 +170,8 @@ def tile_shape(width: int, device: torch.device) -> tuple[int, int, int]:
     """
     block = max(next_power_of_2(width), 128) if width <= MAX_ROW_WIDTH else 8192  # wider rows are read twice
     tokens = max(1, 1024 // block)
-    # On an H100, up to 44 elements a thread are fastest. Columns past the width compile away, so they do not count.
-    return tokens, block, warps_for(tokens * min(width, block), 44, device)
+    # On an H100, up to 48 elements a thread are fastest. Columns past the width compile away, so they do not count.
+    return tokens, block, warps_for(tokens * min(width, block), 48, device)
 
 
 def plan(
@@ -187,9 +190,12 @@ def plan(
     width = x.shape[-1]
     tokens, block, warps = tile_shape(width, x.device)
     # A norm's registers leave room for too few rows in flight to cover the latency of device memory.
-    prefetches = norm is not None and tokens == 1 and x.stride(-1) == 1 and launch.target_of(x.device).startswith("sm_")
+    prefetches = norm is not None and tokens == 1 and x.stride(-1) == 1 and launch.nvidia_arch(x.device) > 0
+    options = {"num_warps": warps}
+    if prefetches and all(table is None or table.element_size() == 2 for table in (x, *tables.values())):
+        options["maxnreg"] = 128  # these fit, and a register more would keep a quarter of the programs waiting
     return launcher(
-        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, {"num_warps": warps},
+        adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, options,
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),
         count=math.prod(sizes), rows=rows, weight_offset=float(weight_offset) or None, eps=float(eps),
         BRANCH_NORM=branch_norm, NORM=norm, LIMIT=torch.finfo(x.dtype).max if saturate else None, STORE=result,

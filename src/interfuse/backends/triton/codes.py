@@ -25,9 +25,8 @@ class Store(NamedTuple):
 
 
 def store_for(name: str | None, device: torch.device) -> Store:
-    target = launch.target_of(device)
     format = None if name is None else STORES[name]
-    return Store(format, target.startswith("sm_") and int(target[3:]) >= 89, format is not None and format.swizzled)
+    return Store(format, launch.nvidia_arch(device) >= 89, format is not None and format.swizzled)
 
 
 def scale_strides(strides: Ints | None) -> Ints | None:
@@ -82,6 +81,17 @@ def _cast_to_e4m3(x: tl.tensor) -> tl.tensor:
         mov.b32 $0, {low, high}; }""",
         "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4,
     )  # fmt: skip
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    return _cast_to_e4m3(x) if NATIVE else _round_to_e4m3(x)[0]
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    """The minimum keeps the sum from fusing with the product before it, which would skip a rounding."""
+    return _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8)
 
 
 @triton.jit
@@ -201,6 +211,6 @@ def store_result(
         elif out is not None:
             where = locate(out, strides, at, start + tl.max_contiguous(tl.arange(0, BLOCK), RUN)[None, :])
             if FORMAT.element == "e4m3":
-                tl.store(where, _cast_to_e4m3(x) if STORE.native_fp8 else _round_to_e4m3(x)[0], mask)
-            else:  # the minimum keeps the sum from fusing with the product before it, which would skip a rounding
-                tl.store(where, _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8), mask)
+                tl.store(where, to_e4m3(x, STORE.native_fp8), mask)
+            else:
+                tl.store(where, to_int8(x), mask)

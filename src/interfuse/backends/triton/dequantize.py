@@ -10,7 +10,7 @@ from torch import Tensor
 from interfuse.backends import Kernel
 from interfuse.backends.triton.codes import from_e2m1, from_e4m3, from_e8m0, locate_scales, rotate, scale_strides
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import conceal, locate, store, token_layout, token_numbers, token_tile
+from interfuse.backends.triton.tiles import conceal, locate, store, take_turn, token_layout, token_numbers, token_tile
 from interfuse.formats import FORMATS
 
 
@@ -28,6 +28,7 @@ def dequantize_kernel(
     columns = start + tl.arange(0, BLOCK)[None, :]
     mask = (columns < WIDTH) & live
 
+    take_turn()
     scale = 1.0 if tensor_scale is None else tl.load(tensor_scale)
     GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
     if scales is not None:

@@ -2,7 +2,7 @@
 
 A large matmul holds an H100 at its power limit, so its speed follows the energy spent moving operands. Tiles of
 192 x 256, which plain Triton cannot express, and a path through them that finds the L2 warm, read a quarter less from
-device memory than cuBLAS does.
+device memory than cuBLAS does. The last rows may go in tiles of 128 x 256, so that all processors end together.
 """
 
 from functools import cache
@@ -16,62 +16,61 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
+from interfuse.backends.triton.hopper import advance, barrier, barriers, tma_load, tma_store
 from interfuse.backends.triton.rows import with_row
-from interfuse.backends.triton.tiles import token_tile
+from interfuse.backends.triton.tiles import take_turn, token_tile
 
 mbarrier, tma = hopper.mbarrier, hopper.tma
-# These were renamed after Triton 3.6.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 GROUPS, SLAB, HALF = gl.constexpr(3), gl.constexpr(64), gl.constexpr(128)  # a group sums SLAB tokens by 2 * HALF
 STAGES, DEPTH_BYTES = gl.constexpr(3), 128
 CHUNK, RING = gl.constexpr(32), gl.constexpr(4)  # columns finished at a time, and buffers that they leave through
 BAND = gl.constexpr(12)  # rows of tiles that are worked through together
 
-OPTIONS = {"num_warps": 4, "maxnreg": 128}  # per thread at launch; the feeding warp then gives its share away
+
+@gluon.jit
+def _across(JOB: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(JOB.width, HALF if JOB.gated else 2 * HALF)
 
 
 @gluon.jit
-def _tile_count(count: gl.tensor, JOB: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(count, GROUPS * SLAB) * gl.cdiv(JOB.width, HALF if JOB.gated else 2 * HALF)
+def _place(tile: gl.tensor, stack: gl.tuple, JOB: gl.constexpr) -> gl.tuple:
+    """A tile's first token, the first weight row of each half, and whether it is short.
 
-
-@gluon.jit
-def _place(tile: gl.tensor, count: gl.tensor, JOB: gl.constexpr) -> gl.tuple:
-    """A tile's first token, and the first weight row of each half. Each band starts where the last one ended."""
+    `stack` counts the rows of tall tiles and of short ones. Each band starts where the last one ended.
+    """
     STEP: gl.constexpr = HALF if JOB.gated else 2 * HALF
     ACROSS: gl.constexpr = (JOB.width + STEP - 1) // STEP
+    is_short = tile >= stack[0] * ACROSS
+    above = gl.where(is_short, stack[0], 0)
+    tile -= above * ACROSS
     band, within = tile // (BAND * ACROSS), tile % (BAND * ACROSS)
-    height = gl.minimum(gl.cdiv(count, GROUPS * SLAB) - band * BAND, BAND)
+    height = gl.minimum(gl.where(is_short, stack[1], stack[0]) - band * BAND, BAND)
     first = gl.where(band % 2 == 0, within // height, ACROSS - 1 - within // height) * STEP
-    return (band * BAND + within % height) * (GROUPS * SLAB), (first, first + (JOB.width if JOB.gated else HALF))
+    top = (above * GROUPS + (band * BAND + within % height) * gl.where(is_short, GROUPS - 1, GROUPS)) * SLAB
+    return top, (first, first + (JOB.width if JOB.gated else HALF)), is_short
 
 
 @gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
-def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, count: gl.tensor, JOB: gl.constexpr) -> None:
+def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, stack: gl.tuple, JOB: gl.constexpr) -> None:
     x_tiles, weight_tiles, full, empty = pipe
     DEPTH: gl.constexpr = x.block_type.shape[1]
     STEPS: gl.constexpr = (JOB.depth + DEPTH - 1) // DEPTH
+    BYTES: gl.constexpr = GROUPS * x.block_type.nbytes + 2 * weight.block_type.nbytes
     stage, phase, backwards = 0, 1, 0
-    for tile in range(gl.program_id(0), _tile_count(count, JOB), gl.num_programs(0)):
-        top, firsts = _place(tile, count, JOB)
+    for tile in range(gl.program_id(0), (stack[0] + stack[1]) * _across(JOB), gl.num_programs(0)):
+        top, firsts, is_short = _place(tile, stack, JOB)
         for step in range(STEPS):
             k = gl.where(backwards == 1, STEPS - 1 - step, step) * DEPTH
             mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(full.index(stage), GROUPS * x.block_type.nbytes + 2 * weight.block_type.nbytes)
+            mbarrier.expect(full.index(stage), BYTES, pred=not is_short)
+            mbarrier.expect(full.index(stage), BYTES - x.block_type.nbytes, pred=is_short)
             for group in gl.static_range(GROUPS):
-                tma_load(x, [top + group * SLAB, k], full.index(stage), x_tiles.index(stage * GROUPS + group))
+                slab, used = x_tiles.index(stage * GROUPS + group), group < GROUPS - 1 or not is_short
+                tma_load(x, [top + group * SLAB, k], full.index(stage), slab, pred=used)
             for half in gl.static_range(2):
                 tma_load(weight, [firsts[half], k], full.index(stage), weight_tiles.index(stage * 2 + half))
-            stage, phase = _advance(stage, phase)
+            stage, phase = advance(stage, phase, STAGES)
         backwards ^= 1  # the end of x that the last tile read is the one still in the L2
 
 
@@ -120,7 +119,7 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 def _multiply(
     bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
     weight_scales: gl.tensor, out: gl.tensor, gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple,
-    pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
+    stack: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     x_tiles, weight_tiles, full, empty = pipe
     buffers, arrived, columns = staging
@@ -130,8 +129,9 @@ def _multiply(
     scales = None if weight_scales is None else columns.index(2 * GROUP)
     biases = None if bias is None else columns.index(2 * GROUP + 1)
     stage, phase = 0, 0
-    for tile in range(gl.program_id(0), _tile_count(count, JOB), gl.num_programs(0)):
-        top, firsts = _place(tile, count, JOB)
+    tiles = (stack[0] if GROUP == GROUPS - 1 else stack[0] + stack[1]) * _across(JOB)
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        top, firsts, is_short = _place(tile, stack, JOB)
         top += GROUP * SLAB
         # What the epilogue needs is asked for now, and arrives behind the sums.
         token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -156,7 +156,9 @@ def _multiply(
             right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
             left, right = hopper.warpgroup_mma_wait(0, (left, right))
             mbarrier.arrive(empty.index(stage))
-            stage, phase = _advance(stage, phase)
+            if GROUP == 0:  # for the last group, which has left once the short tiles begin
+                mbarrier.arrive(empty.index(stage), pred=is_short)
+            stage, phase = advance(stage, phase, STAGES)
 
         if scales is not None:
             scales.store(column_scales)
@@ -191,47 +193,42 @@ def _multiply(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["count"])
+@gluon.jit(do_not_specialize=["count", "tall", "short"])
 def linear_kernel(
     x: gl.tensor, weight: gl.tensor, bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor,
     x_scales: gl.tensor, weight_scales: gl.tensor, out: gl.tensor,
-    gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, JOB: gl.constexpr,
+    gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, tall: gl.tensor, short: gl.tensor,
+    JOB: gl.constexpr,
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     DEPTH: gl.constexpr = x.block_type.shape[1]
     pipe = (
         gl.allocate_shared_memory(x.dtype, [STAGES * GROUPS, SLAB, DEPTH], x.layout),
         gl.allocate_shared_memory(x.dtype, [STAGES * 2, HALF, DEPTH], weight.layout),
-        _barriers(STAGES, 1),
-        _barriers(STAGES, GROUPS),
+        barriers(STAGES, 1),
+        barriers(STAGES, GROUPS),
     )
     staging = (
         gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout),
-        _barriers(GROUPS * RING, 1),
+        barriers(GROUPS * RING, 1),
         gl.allocate_shared_memory(gl.float32, [GROUPS * 2, 2 * HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     hopper.fence_async_shared()
+    stack = (tall, short)
+    take_turn()
     gl.warp_specialize(
         [
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, pipe, staging, JOB, 0)),
+                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 0)),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, pipe, staging, JOB, 1)),
+                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 1)),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, pipe, staging, JOB, 2)),
-            (_feed, (x, weight, pipe, count, JOB)),
+                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 2)),
+            (_feed, (x, weight, pipe, stack, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first
         [160, 160, 32],  # and registers
     )  # fmt: skip
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
 
 
 @cache

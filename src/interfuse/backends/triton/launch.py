@@ -1,6 +1,6 @@
 """Launch settings, and launching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from math import gcd
 from typing import Any
@@ -11,6 +11,9 @@ import triton
 from interfuse.backends import Kernel
 from interfuse.backends.triton import target_name
 from interfuse.backends.triton.replay import KNOWN_LAYOUT, Replay, record
+
+# Registers per thread at the launch of a Gluon kernel. Its feeding warp then gives its share away.
+HOPPER_OPTIONS = {"num_warps": 4, "maxnreg": 128}
 
 
 def next_power_of_2(n: int) -> int:
@@ -25,6 +28,12 @@ def target_of(device: torch.device) -> str:
     return target_name(device) if device.type == "cuda" else "interpreter"
 
 
+def nvidia_arch(device: torch.device) -> int:
+    """Such as 90, or 0 for another maker's."""
+    target = target_of(device)
+    return int(target[3:]) if target.startswith("sm_") else 0
+
+
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
@@ -35,13 +44,17 @@ def warps_for(elements: int, per_thread: int, device: torch.device) -> int:
     return min(next_power_of_2(cdiv(elements, lanes * per_thread)), 16)
 
 
-def launcher(kernel: Any, programs: int, device: torch.device, options: dict[str, int], **arguments: object) -> Kernel:
-    """Bind all but a kernel's leading arguments, which are its tensors. A call with no addresses is never replayed."""
+def launcher(
+    kernel: Any, programs: int, device: torch.device, options: dict[str, int],
+    wrap: Callable[[Sequence[Any]], Sequence[Any]] = tuple, **arguments: object,
+) -> Kernel:  # fmt: skip
+    """Bind all but a kernel's leading arguments, which are its tensors. `wrap` may turn some into descriptors."""
     fixed = tuple(arguments[name] for name in kernel.arg_names[-len(arguments) :])
     on_gpu, index = device.type == "cuda", device.index
-    replays: dict[object, Replay] = {}
+    replays: dict[object, Replay | None] = {}
     current_stream: Any = triton.runtime.driver.active.get_current_stream if on_gpu else None
     only_gpu = torch.cuda.device_count() == 1
+    options = {"enable_fp_fusion": True} | ({"launch_pdl": True} if nvidia_arch(device) >= 90 else {}) | options
 
     def launch(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
         # Triton compiles for the 16-byte alignment of each pointer. All else it looks at is fixed by the plan.
@@ -50,9 +63,10 @@ def launcher(kernel: Any, programs: int, device: torch.device, options: dict[str
         if replay and (only_gpu or torch.cuda.current_device() == index) and replay(current_stream(index), addresses):
             return
         # The first call; or the driver refused, and Triton will make this thread a context or raise the error.
+        tensors = wrap(tensors)
         with torch.cuda.device(device) if on_gpu else nullcontext():
-            compiled = kernel[(programs,)](*tensors, *fixed, **{"enable_fp_fusion": True} | options)
-        if on_gpu and addresses and KNOWN_LAYOUT:
-            replays[alignment] = record(compiled, programs, len(tensors), fixed)
+            compiled = kernel[(programs,)](*tensors, *fixed, **options)
+        if on_gpu and KNOWN_LAYOUT:
+            replays[alignment] = record(compiled, programs, tensors, fixed)
 
     return launch

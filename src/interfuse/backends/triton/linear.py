@@ -7,23 +7,23 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from interfuse.backends import Kernel, decline
 from interfuse.backends.layout import Ints, as_matrix
-from interfuse.backends.triton import launch
+from interfuse.backends.triton import has_hopper_kernels, launch
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
 from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.rows import modulated_layout, with_row
-from interfuse.backends.triton.tiles import conceal, token_numbers, token_tile
+from interfuse.backends.triton.tiles import conceal, take_turn, token_numbers, token_tile
 from interfuse.formats import FORMATS
 
 
@@ -41,8 +41,8 @@ SMALL = Tile(64, 32, 128, warps=4)  # for too few tokens to fill the GPU otherwi
 HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
-# Gluon is experimental, and a mistake about its barriers would hang the GPU.
-KNOWN_GLUON = Version(triton.__version__).release < (3, 10)
+SHORT_COST = 0.7  # the time of a Hopper tile of 128 tokens, as a share of one of 192
+_ROLES = {0: "x", 1: "weight", 3: "out", 8: "out"}  # of the kernels' descriptors, by position
 
 
 class Job(NamedTuple):
@@ -87,6 +87,7 @@ def linear_kernel(
 
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
     right = tl.zeros((TOKENS, HALF), left.dtype)
+    take_turn()
     for k in range(0, JOB.depth, x.block_shape[1]):
         slab = x.load([block * TOKENS, k])
         left = tl.dot(slab, weight.load([first, k]).T, left, out_dtype=left.dtype)
@@ -109,19 +110,34 @@ def linear_kernel(
         out.store([block * TOKENS, start], y.to(out.dtype))
 
 
+def stack_tiles(count: int, across: int, processors: int) -> tuple[float, int, int]:
+    """The rows of tall and of short Hopper tiles that cover `count` tokens soonest, led by that time in tall tiles."""
+
+    def cover(tall: int) -> tuple[float, int, int]:
+        short = max(0, cdiv(count - tall * HOPPER.tokens, 128))
+        tall_waves, waves = cdiv(tall * across, processors), cdiv((tall + short) * across, processors)
+        return tall_waves + SHORT_COST * (waves - tall_waves), tall, short
+
+    most = cdiv(count, HOPPER.tokens)
+    return min(map(cover, range(most, max(-1, most - 3 * cdiv(processors, across)), -1)), key=lambda found: found[0])
+
+
 def choose_tile(
-    target: str, processors: int, count: int, rows: int, element: str | None, activation: str | None, adds: bool
+    device: torch.device, count: int, rows: int, element: str | None, activation: str | None, adds: bool
 ) -> Tile | None:
     """For `count` tokens and a weight of `rows` rows; None where torch's matmul and a second pass are faster."""
-    tiles = cdiv(count, HOPPER.tokens) * cdiv(rows, 2 * HOPPER.half)
-    on_hopper = target == "sm_90" and KNOWN_GLUON
-    if element == "int8" or (element == "e4m3" and not target.startswith("sm_")):  # torch has no good matmul for these
-        return SMALL if 4 * tiles < processors else HOPPER if on_hopper else LARGE
-    # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain.
-    # With no pass to save, the gain is in energy, and shows only in a long matmul.
-    waves = max(cdiv(tiles, processors), 2 if activation == "swiglu" or adds else 12)
+    across, processors = cdiv(rows, 2 * HOPPER.half), launch.processors(device)
+    on_hopper = has_hopper_kernels(launch.target_of(device))
+    if element == "int8" or (
+        element == "e4m3" and not launch.nvidia_arch(device)
+    ):  # torch has no good matmul for these
+        return SMALL if 4 * cdiv(count, HOPPER.tokens) * across < processors else HOPPER if on_hopper else LARGE
+    # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
+    # 16 bits with no pass to save, the gain is in energy, and shows only in a long matmul. In FP8 it is also host time.
+    fewest = 1 if element else 2 if activation == "swiglu" or adds else 12
+    waves = max(stack_tiles(count, across, processors)[0], fewest)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
-    return HOPPER if on_hopper and useful >= 0.94 else None
+    return HOPPER if on_hopper and useful >= (0.88 if element else 0.94) else None
 
 
 def _describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:
@@ -173,51 +189,41 @@ def plan(
     if (format, activation) == (None, "gelu_tanh") and x.is_cuda and bias is not None and residual is None:
         return _library_gelu if out.is_contiguous() else decline
 
-    element, processors = format and FORMATS[format].element, launch.processors(x.device)
-    tile = choose_tile(
-        launch.target_of(x.device), processors, count, len(weight), element, activation, residual is not None
-    )
-    gated = activation == "swiglu"
+    element, gated = format and FORMATS[format].element, activation == "swiglu"
+    tile = choose_tile(x.device, count, len(weight), element, activation, residual is not None)
     if tile is None and element == "e4m3" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
         dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
         return _library_fp8 if dense else decline
     if tile is None or (tile is HOPPER and gated and residual is not None):
         return decline
-    tiles = cdiv(count, tile.tokens) * cdiv(width, tile.half * (1 if gated else 2))
+    across = cdiv(width, tile.half * (1 if gated else 2))
     if tile is HOPPER:
-        hopper = import_module("interfuse.backends.triton.hopper_linear")
-        function, describe, options, tiles = (
-            hopper.linear_kernel,
-            hopper.describe,
-            hopper.OPTIONS,
-            min(tiles, processors),
-        )
+        hopper, processors = import_module("interfuse.backends.triton.hopper_linear"), launch.processors(x.device)
+        _, tall, short = stack_tiles(count, across, processors)
+        function, describe, options = hopper.linear_kernel, hopper.describe, launch.HOPPER_OPTIONS
+        programs, stack = min((tall + short) * across, processors), {"tall": tall, "short": short}
     else:
-        function, describe, options = (
-            linear_kernel,
-            partial(_describe, tile),
-            {"num_warps": tile.warps, "num_stages": 3},
-        )
-    sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
-    job = Job(width, depth, activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
-    run = launcher(
-        function, tiles, x.device, options,
-        gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, JOB=job,
-    )  # fmt: skip
+        function, describe, options = linear_kernel, partial(_describe, tile), {"num_warps": tile.warps}
+        programs, stack = cdiv(count, tile.tokens) * across, {}
 
     def matrix(tensor: Tensor, role: str) -> Any:
         tensor = tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
         return describe(tensor.view(-1, tensor.shape[-1]), role)
 
+    def wrap(tensors: Sequence[Any]) -> list[Any]:
+        return [matrix(t, _ROLES[slot]) if slot in _ROLES and t is not None else t for slot, t in enumerate(tensors)]
+
+    sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
+    job = Job(width, depth, activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
+    run = launcher(
+        function, programs, x.device, {"num_stages": 3} | options, wrap,
+        gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, JOB=job,
+    )  # fmt: skip
+    # The kernels take one scale for each operand: its rows', or else its tensor's.
+    used = itemgetter(*range(6), 6 + (x_scales is None), 8 + (weight_scales is None), 10)
+
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
-        x, weight, bias, residual, gate, index, x_scales, x_overall, weight_scales, weight_overall, out = tensors
-        if any(addresses[slot] % 16 for slot in (0, 1, 3, -1)):
-            return NotImplemented
-        arguments = (
-            matrix(x, "x"), matrix(weight, "weight"), bias, None if residual is None else matrix(residual, "out"),
-            gate, index, x_overall if x_scales is None else x_scales,
-            weight_overall if weight_scales is None else weight_scales, matrix(out, "out"),
-        )  # fmt: skip
-        return run(arguments, ())
+        aligned = math.gcd(16, addresses[0], addresses[1], addresses[3], addresses[10]) == 16
+        return run(used(tensors), used(addresses)) if aligned else NotImplemented
 
     return kernel

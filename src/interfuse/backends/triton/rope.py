@@ -18,6 +18,7 @@ from interfuse.backends.triton.tiles import (
     operand_strides,
     own_strides,
     store,
+    take_turn,
     token_numbers,
     token_tile,
 )
@@ -180,6 +181,7 @@ def rope_kernel(
     q_at = (batch, token, group * Q_HEADS + tl.arange(0, Q_HEADS)[None, :, None])
     k_at = (batch, token, group * K_HEADS + tl.arange(0, K_HEADS)[None, :, None])
 
+    take_turn()
     row, valid, matrix = token, True, None
     if positions is not None:
         row, valid = select_row(positions, rows, batch, token, live)

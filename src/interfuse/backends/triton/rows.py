@@ -5,10 +5,13 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from interfuse.backends.layout import Ints, broadcast_strides, segment_triples
 from interfuse.backends.triton.launch import next_power_of_2
-from interfuse.backends.triton.tiles import Operands, conceal, load, operand_strides, reveal, token_layout
+from interfuse.backends.triton.tiles import Operands, conceal, load, operand_strides, prefetch, reveal, token_layout
+
+INDEX_AHEAD = tl.constexpr(2048)  # tokens; more than are in flight at once
 
 
 def selector(index: Tensor | None, segments: Ints | None, row_count: int) -> Ints | None:
@@ -54,6 +57,14 @@ def select_row(index: tl.tensor, rows: tl.tuple, batch: tl.tensor, token: tl.ten
         row = reveal(row)
         valid = True
     return row, valid
+
+
+@triton.jit
+def prefetch_index(index: tl.tensor, rows: tl.tuple, at: tl.tuple, sizes: tl.tuple) -> None:
+    """The programs that share a line of the index run together, so without this all would wait for device memory."""
+    if index is not None and is_cuda():
+        later = at[1].to(tl.int64) + INDEX_AHEAD
+        prefetch(index + at[0].to(tl.int64) * reveal(rows[0]) + later * reveal(rows[1]), later < reveal(sizes[1]))
 
 
 @triton.jit

@@ -12,7 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_cuda
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from interfuse.backends.layout import Ints, broadcast_strides, merge_axes
 
@@ -42,6 +43,14 @@ def token_layout(shape: Ints, operands: Operands) -> tuple[Ints, dict[str, Any]]
 def conceal(values: Iterable[int]) -> Ints:
     """Hide lengths from Triton, which compiles anew for each 1 or multiple of 16 in a tuple, whatever it is told."""
     return tuple(2 * value + 3 for value in values)
+
+
+@triton.jit
+def take_turn() -> None:
+    """Every kernel calls this before it touches memory, since from Hopper on it is launched while the last one ends."""
+    if cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -119,17 +128,22 @@ def store(
 
 
 @triton.jit
-def prefetch(
+def prefetch(pointers: tl.tensor, wanted: tl.tensor) -> None:
+    """Ask an NVIDIA GPU's L2 for some lines."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }", "=r,l,r",
+        [pointers.to(tl.int64), wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def prefetch_row(
     pointer: tl.tensor, strides: tl.tuple, at: tl.tuple, sizes: tl.tuple, AHEAD: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Ask an NVIDIA GPU's L2 for the row that a program AHEAD tokens later will load."""
+    """Ask for the row that a program AHEAD tokens later will load."""
     LAST: tl.constexpr = len(sizes) - 1
     LINE: tl.constexpr = 1024 // pointer.dtype.element_ty.primitive_bitwidth
     later = at[:LAST] + (at[LAST] + AHEAD,)
     columns = tl.arange(0, BLOCK // LINE) * LINE
-    wanted = (columns < WIDTH) & (later[LAST] < reveal(sizes[LAST]))
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }", "=r,l,r",
-        [locate(pointer, strides, later, columns).to(tl.int64), wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+    prefetch(locate(pointer, strides, later, columns), (columns < WIDTH) & (later[LAST] < reveal(sizes[LAST])))
