@@ -86,7 +86,7 @@ def fused_qkv(model, tmp_path):
 def skipped_layers(model, tmp_path):
     from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 
-    apply_layer_skip(model, LayerSkipConfig([0], skip_attention=False, skip_ff=True))
+    apply_layer_skip(model, LayerSkipConfig([0], "transformer_blocks", skip_attention=False, skip_ff=True))
 
 
 def skipped_scores(model, tmp_path):
@@ -193,8 +193,9 @@ def test_feature_keeps_working(feature, name, device, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "compile_first"),
-    # Stock code for LTX-2's perturbed attention does not compile either.
-    [(name.replace("gated", "per_token"), False) for name in DIFFUSION] + [("flux", True), ("wan_per_token", True)],
+    # diffusers compiles neither LTX-2's perturbed attention nor HunyuanVideo's token-replacing blocks.
+    [(name.replace("gated", "per_token").removesuffix("_token_replace"), False) for name in DIFFUSION]
+    + [("flux", True), ("wan_per_token", True)],
 )
 @torch.no_grad()
 def test_repeated_blocks_compile_whole(name, compile_first, device):

@@ -140,6 +140,14 @@ def test_per_token_timesteps_make_no_dense_modulation(name, device):
     assert largest() < dense
 
 
+@pytest.mark.parametrize(("name", "ids"), [("flux", "img_ids"), ("flux2", "img_ids"), ("krea2", "position_ids")])
+def test_positions_for_too_many_tokens_are_refused_as_in_stock(name, ids):
+    model, inputs = build(name)
+    fuse.accelerate(model)
+    with pytest.raises(ValueError, match="the table must broadcast"):
+        model(**inputs | {ids: torch.cat([inputs[ids]] * 2, -2)})
+
+
 def test_single_blocks_find_their_streams_joined(device):
     model, inputs = build("flux", device)
     fuse.accelerate(model)

@@ -19,7 +19,7 @@ def test_compiles(target):
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert run.returncode == 0, run.stderr[-3000:]
     found = json.loads(run.stdout)
-    assert all(found["assembly"][name] for name in found["assembly"] if not name.startswith("linear"))
+    assert all(found["assembly"][name] for name in found["assembly"] if not name.startswith(("linear", "attention")))
     assert found["binaries"] == 3
 
     if target.startswith("sm_"):
@@ -28,6 +28,8 @@ def test_compiles(target):
         wide_moves = ["_load_dwordx4", "_store_dwordx4"] if target.startswith("gfx9") else ["_load_b128", "_store_b128"]
     for name in ("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"):
         assert all(move in found["assembly"][f"{name}, torch.bfloat16"] for move in wide_moves), name
+    eight_bit = found["assembly"]["attention in 8 bits, torch.bfloat16"]
+    assert (".s8.s8" in eight_bit and ".e4m3.e4m3" in eight_bit) == (target in ("sm_89", "sm_90", "sm_120", "sm_121"))
     if target == "sm_90":
         for name in ("linear, swiglu", "linear, gated residual"):
             assert all(op in found["assembly"][f"{name}, torch.bfloat16"] for op in ("wgmma", "cp.async.bulk.tensor"))

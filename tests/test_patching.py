@@ -163,5 +163,5 @@ def test_a_foreign_quantized_layer_runs_its_own_code():
     plain = predict(model, inputs)
     model.single_transformer_blocks[1].attn.to_out.__class__ = Rounding
     expected, name = predict(model, inputs), "single_transformer_blocks.1.attn.to_out"
-    assert fuse.accelerate(model).skipped == {name: "Rounding is another library's layer, so it runs its own code"}
+    assert fuse.accelerate(model).skipped == {name: "Rounding is another library's, so the layer runs its own code"}
     assert distance(predict(model, inputs), expected) < 1e-5 < 1e-3 < distance(plain, expected)

@@ -6,6 +6,7 @@ from interfuse.checkpoints import CheckpointError, load_checkpoint, save_checkpo
 from interfuse.dispatch import use_backend
 from interfuse.ops.activation import activation, quantize
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
+from interfuse.ops.attention import attention
 from interfuse.ops.linear import linear
 from interfuse.ops.quantized import Quantized
 from interfuse.ops.rope import rms_rope, rope
@@ -19,6 +20,7 @@ __all__ = [
     "accelerate",
     "activation",
     "adaln",
+    "attention",
     "gated_residual",
     "linear",
     "load_checkpoint",

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from interfuse import backends
-from interfuse.bench import check, mla, model_cases, models, op_cases, ops, output, peers, quantized_cases
+from interfuse.bench import attention, check, mla, model_cases, models, op_cases, ops, output, peers, quantized_cases
 from interfuse.bench.results import CEILING, COMPILED, EAGER, Result
 from interfuse.formats import FORMATS
 
-SUITES = ("ops", "tiny", "stores", "linears", "mla", "random", "models")
+SUITES = ("ops", "tiny", "stores", "linears", "mla", "attention", "random", "models")
 CPU_SHRINK = 16
 PACKAGES = (
     "interfuse",
@@ -92,6 +92,8 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
     for suite in arguments.suites or [name for name in SUITES if name != "random"]:
         if suite == "models":
             yield from ((name, partial(run_model, name)) for name in model_cases.MODELS)
+        elif suite == "attention":
+            yield from attention.jobs(device, shrink)
         elif suite == "mla":
             yield from mla.jobs(device, arguments.shrink or 1, arguments.accuracy, arguments.skip)
         else:
@@ -107,7 +109,11 @@ def run_bench(arguments: argparse.Namespace) -> int:
         raise SystemExit(f"interfuse: no benchmark matches {arguments.filter.pattern!r}")
     needed = [
         "matplotlib",
-        *(["diffusers", "transformers"] if any(name in model_cases.MODELS for name, _ in jobs) else []),
+        *(
+            ["diffusers", "transformers"]
+            if any(name in model_cases.MODELS or "block" in name for name, _ in jobs)
+            else []
+        ),
     ]
     if missing := [name for name in needed if find_spec(name) is None]:
         raise SystemExit(f"interfuse: this needs {', '.join(missing)}; install interfuse with its [bench] extra")

@@ -8,12 +8,13 @@ from packaging.version import Version
 from torch import nn
 
 from interfuse.adapters import patching
-from interfuse.adapters.patching import Fusion
+from interfuse.adapters.patching import EIGHT_BIT, Fusion
 from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks
 from interfuse.adapters.report import Report
 from interfuse.adapters.verifying import Parts, unknown_part, verify
 from interfuse.formats import FORMATS
 from interfuse.nn import Linear
+from interfuse.ops.attention import PRECISIONS
 from interfuse.ops.checks import check_choice
 
 _DIFFUSERS, _TRANSFORMERS = "diffusers.models.transformers.transformer_{}", "transformers.models.{0}.modeling_{0}"
@@ -29,22 +30,26 @@ FAMILIES = {
 OLDEST = {"diffusers": "0.44", "transformers": "5.17"}  # releases that the adapters are tested against
 
 
-def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None = None) -> Report:
+def accelerate(
+    model: Any, quantize: str | None = None, attention: str | None = None, *, filter: Filter | None = None
+) -> Report:
     """Run a model's norms, modulation, RoPE, activations and residuals as fused kernels, in place.
 
-    Unless `quantize` is given, only rounding changes: weights, state-dict keys and hooks stay as they are, and a call
-    that needs gradients runs the stock code. Calling this twice is harmless.
+    Unless `quantize` or `attention` is given, only rounding changes: weights, state-dict keys and hooks stay as they
+    are, and a call that needs gradients runs the stock code. Calling this twice is harmless.
 
     Args:
         model: a module, or a pipeline, whose modules are each accelerated.
         quantize: a format for the linear layers of the blocks; see `interfuse.quantize`. Their weights are replaced.
             Modulation, embeddings and output heads are left alone.
-        filter: given each such layer's name and the layer, says whether to quantize it.
+        attention: a precision for the attention of diffusion models; see `interfuse.attention`. None changes nothing.
+        filter: given each layer's name and the layer, says whether to quantize it.
 
     Returns:
         What was fused, and what was left alone and why.
     """
     check_choice("quantize", quantize, (*FORMATS, None))
+    check_choice("attention", attention, (*PRECISIONS, None))
     if filter is not None and (quantize is None or not callable(filter)):
         raise TypeError("filter must be a function of a layer's name and the layer, and needs quantize")
     report, known = Report(), []
@@ -59,10 +64,15 @@ def accelerate(model: Any, quantize: str | None = None, *, filter: Filter | None
                 check_quantizable(label, component)
     for prefix, label, component, fusions, parts in known:
         for name, module, stock in _targets(prefix, component, fusions):
+            if attention is not None and fusions[stock].attends:
+                vars(module)[EIGHT_BIT] = attention == "8bit"
             if reason := _patch(module, stock, fusions[stock], parts):
                 report.skipped[name or label] = reason
             else:
-                report.fused[name or label] = fusions[stock].summary
+                lossy = ", 8-bit attention" if vars(module).get(EIGHT_BIT) else ""
+                report.fused[name or label] = fusions[stock].summary + lossy
+        if attention == "8bit" and not any(fusion.attends for fusion in fusions.values()):
+            report.skipped[f"{label}'s attention"] = "it is causal, which 8-bit attention is not"
         report.skipped |= dict(foreign_layers(prefix, component, fusions))
         if quantize is not None:
             quantize_blocks(prefix, component, fusions, quantize, filter, report)

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from interfuse.adapters.patching import Fusion, is_bare, is_plain, runs_fused
-from interfuse.adapters.pieces import feeding, project
-from interfuse.adapters.stream import MLP, NORMS, Stream, needs
+from interfuse.adapters.patching import Fusion, runs_fused
+from interfuse.nn.bare import is_bare, is_plain
+from interfuse.nn.pieces import feeding, project
+from interfuse.nn.stream import MLP, NORMS, Stream, needs
 from interfuse.ops.rope_table import RopeTable
 
 

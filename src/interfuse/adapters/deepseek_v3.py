@@ -7,8 +7,8 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
 from interfuse.adapters import decoder
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.adapters.pieces import feeding, is_direct, project, project_all
-from interfuse.adapters.stream import Stream
+from interfuse.nn.pieces import feeding, is_direct, project, project_all
+from interfuse.nn.stream import Stream
 from interfuse.ops.rope import rope
 
 

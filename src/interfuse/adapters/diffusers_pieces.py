@@ -6,22 +6,33 @@ from typing import Any
 import torch
 from diffusers.models.activations import GELU, SwiGLU
 from diffusers.models.attention import FeedForward
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_dispatch import _templated_context_parallel_attention, dispatch_attention_fn
 from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import Fusion, Obstacle, is_bare, runs_fused
-from interfuse.adapters.pieces import Activations, feeding, project, project_all
-from interfuse.adapters.stream import MLP, NORMS, Stream, is_bare_norm, layer_norm, needs, norm_options, rms_norm
-from interfuse.ops.rope import rms_rope
+from interfuse.adapters.patching import EIGHT_BIT, Fusion, runs_fused
+from interfuse.nn.bare import is_bare
+from interfuse.nn.pieces import Activations, feeding, project, project_all
+from interfuse.nn.stream import (
+    MLP,
+    NORMS,
+    Stream,
+    is_bare_norm,
+    layer_norm,
+    needs,
+    norm_and_rotate,
+    norm_options,
+    rms_norm,
+)
+from interfuse.ops.attention import attention
 from interfuse.ops.rope_table import RopeTable
 
 NORMS[FP32LayerNorm] = layer_norm
 NORMS[RMSNorm] = lambda norm: rms_norm(norm) | ({} if norm.bias is None else {"bias": norm.bias})
 
 
-def attention_needs(*processors: type) -> Obstacle:
-    """One of these processors, and norms of q and k that a single kernel can apply."""
+def attention_fusion(forward: Any, *processors: type, also: str = "", in_block: bool = False) -> Fusion:
+    """It needs one of these processors, and norms of q and k that a single kernel can apply."""
 
     def obstacle(attn: Any) -> str | None:
         if type(attn.processor) not in processors:
@@ -38,7 +49,7 @@ def attention_needs(*processors: type) -> Obstacle:
             eps = options["eps"]
         return None
 
-    return obstacle
+    return Fusion(forward, f"QK norm + RoPE{also}", obstacle, attends=True, in_block=in_block)
 
 
 def qkv_layers(attn: Any, text: bool = False, fusable: bool = True) -> list[nn.Module]:
@@ -71,17 +82,11 @@ def project_heads(attn: Any, layers: Sequence[nn.Module], x: Activations, parts:
 
 
 def repeated_table(rotary: Any, device: torch.device, pairing: str = "interleaved") -> RopeTable | None:
-    """`rotary` is None, or cos and sin with each value twice."""
-    return None if rotary is None else RopeTable.from_repeated(rotary[0].to(device), rotary[1].to(device), pairing)
-
-
-def norm_and_rotate(
-    norm_q: Any, norm_k: Any, q: Tensor, k: Tensor | None, table: RopeTable | None, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """`options` are those of `rms_rope`."""
-    norm, k_weight = norm_options(norm_q), None if k is None else norm_k.weight
-    offset = norm.get("weight_offset", 0.0)
-    return rms_rope(q, k, table, norm["weight"], k_weight, eps=norm["eps"], weight_offset=offset, **options)
+    """`rotary` is None, or cos and sin with each value twice. They are never a cache, so their length must fit."""
+    if rotary is None:
+        return None
+    cos, sin = (table.to(device) if table.dim() > 2 else table.to(device)[:, None] for table in rotary)
+    return RopeTable.from_repeated(cos, sin, pairing)
 
 
 def norm_across_heads(norm: Any, x: Tensor, table: RopeTable | None = None, pairing: str = "interleaved") -> Tensor:
@@ -90,11 +95,28 @@ def norm_across_heads(norm: Any, x: Tensor, table: RopeTable | None = None, pair
 
 
 def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True) -> Tensor:
-    """Through diffusers' dispatcher, with the back end and parallelism that are set on the processor right now."""
+    """With the back end and the parallelism that are set on the processor right now, unless 8 bits were asked for."""
     processor = attn.processor
     backend, parallel = processor._attention_backend, processor._parallel_config if sharded else None
-    out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
+    context = parallel and parallel.context_parallel_config
+    masks_keys = mask is None or (mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1:3] == (1, 1))
+    if not vars(attn).get(EIGHT_BIT) or not masks_keys or (context and context.ring_degree > 1):
+        out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
+    elif context:
+        out = _templated_context_parallel_attention(
+            q, k, v, mask, forward_op=_attend_in_8_bits, backward_op=None, _parallel_config=parallel
+        )
+    else:
+        out = _attend_in_8_bits(None, q, k, v, mask)
     return out.flatten(2, 3).to(q.dtype)
+
+
+def _attend_in_8_bits(
+    _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """With the signature of the attention inside diffusers' context parallelism."""
+    key_mask = None if mask is None else mask[:, 0, 0].expand(len(k), -1)
+    return attention(q, k.to(q.dtype), v.to(q.dtype), precision="8bit", key_mask=key_mask)
 
 
 def project_out(attn: Any, attended: Activations) -> Tensor:
@@ -135,4 +157,4 @@ FUSIONS = {
     SwiGLU: Fusion(_activated, "projection + SwiGLU", needs(activation=nn.SiLU)),
     AdaLayerNormContinuous: Fusion(_final_norm, "norm + modulation", needs("norm")),
 }
-BLOCK, QK = "norms + modulation + gated residuals", "QK norm + RoPE"
+BLOCK = "norms + modulation + gated residuals"

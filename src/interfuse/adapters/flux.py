@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.adapters.pieces import feeding
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.pieces import feeding
+from interfuse.nn.stream import Stream, needs, norm_and_rotate
 
 Rotary = tuple[Tensor, Tensor] | None
 
@@ -64,7 +64,7 @@ def attention(
     if text is not None:
         return joint.double_attention(self, x, text, joint.text_first_tables(image_rotary_emb, text), attend)
     q, k, v = shared.project_heads(self, shared.qkv_layers(self), x)
-    q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
+    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
     return attend(q, k, v)
 
 
@@ -82,5 +82,5 @@ FUSIONS = shared.FUSIONS | {
         needs("norm.norm", norm=AdaLayerNormZeroSingle, act_mlp=nn.GELU),
         sensitive=("norm",),
     ),
-    stock.FluxAttention: Fusion(attention, shared.QK, shared.attention_needs(stock.FluxAttnProcessor)),
+    stock.FluxAttention: shared.attention_fusion(attention, stock.FluxAttnProcessor),
 }

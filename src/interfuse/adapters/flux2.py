@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint
 from interfuse.adapters.flux import Rotary
-from interfuse.adapters.patching import Fusion, is_bare, runs_fused
-from interfuse.adapters.pieces import feeding, is_splittable, project, project_pair, project_rows
-from interfuse.adapters.stream import MLP, Stream, needs
+from interfuse.adapters.patching import Fusion, runs_fused
+from interfuse.nn.bare import is_bare
+from interfuse.nn.pieces import feeding, is_splittable, project, project_pair, project_rows
+from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate
 from interfuse.ops.activation import activation
 
 _CACHE_ARGUMENTS = {
@@ -101,7 +102,7 @@ def single_attention(
 
     def attend(qkv: Tensor) -> Tensor:
         q, k, v = shared.split_heads(self, [qkv])
-        q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
+        q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
         return _attend(self, q, k, v, attention_mask, **kwargs)
 
     x, up, down, width = hidden_states, self.to_qkv_mlp_proj, self.to_out, 3 * self.inner_dim
@@ -119,12 +120,10 @@ FUSIONS = shared.FUSIONS | {
         double_block, shared.BLOCK, needs("norm1", "norm2", "norm1_context", "norm2_context"), sensitive=()
     ),
     stock.Flux2SingleTransformerBlock: Fusion(single_block, shared.BLOCK, needs("norm"), sensitive=()),
-    stock.Flux2Attention: Fusion(
-        double_attention, shared.QK, shared.attention_needs(stock.Flux2AttnProcessor, stock.Flux2KVAttnProcessor)
+    stock.Flux2Attention: shared.attention_fusion(
+        double_attention, stock.Flux2AttnProcessor, stock.Flux2KVAttnProcessor
     ),
-    stock.Flux2ParallelSelfAttention: Fusion(
-        single_attention,
-        f"{shared.QK}, SwiGLU",
-        shared.attention_needs(stock.Flux2ParallelSelfAttnProcessor, stock.Flux2KVParallelSelfAttnProcessor),
+    stock.Flux2ParallelSelfAttention: shared.attention_fusion(
+        single_attention, stock.Flux2ParallelSelfAttnProcessor, stock.Flux2KVParallelSelfAttnProcessor, also=", SwiGLU"
     ),
 }

@@ -16,8 +16,8 @@ from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import flux, joint
 from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.adapters.pieces import Activations, feeding, split_streams
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.pieces import Activations, feeding, split_streams
+from interfuse.nn.stream import Stream, needs, norm_and_rotate
 
 
 def _modulation(norm: Any, temb: Tensor, first_frame: Tensor | None, parts: int) -> tuple[Tensor, ...]:
@@ -54,7 +54,7 @@ def _single_attention(attn: Any, h: Activations, streams: Any, mask: Tensor | No
     new_q, new_k = torch.empty_like(q), torch.empty_like(k)
     video, text = zip(*(split_streams(x, streams) for x in (q, k, new_q, new_k)), strict=True)
     for part, table in ((video, shared.repeated_table(rotary, q.device)), (text, None)):
-        shared.norm_and_rotate(attn.norm_q, attn.norm_k, part[0], part[1], table, out=part[2:])
+        norm_and_rotate(attn.norm_q, attn.norm_k, part[0], part[1], table, out=part[2:])
     return shared.attend(attn, new_q, new_k, v, mask)
 
 
@@ -117,5 +117,5 @@ FUSIONS = shared.FUSIONS | {
     stock.HunyuanVideoTokenReplaceSingleTransformerBlock: _single(
         replacing_single_block, stock.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle
     ),
-    Attention: Fusion(attention, shared.QK, shared.attention_needs(stock.HunyuanVideoAttnProcessor2_0), in_block=True),
+    Attention: shared.attention_fusion(attention, stock.HunyuanVideoAttnProcessor2_0, in_block=True),
 }

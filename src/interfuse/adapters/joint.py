@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
-from interfuse.adapters.pieces import (
+from interfuse.formats import FORMATS
+from interfuse.nn.pieces import (
     Activations,
     feeding,
     is_splittable,
@@ -17,8 +18,7 @@ from interfuse.adapters.pieces import (
     project_streams,
     split_streams,
 )
-from interfuse.adapters.stream import MLP, Stream, norm_options
-from interfuse.formats import FORMATS
+from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options
 from interfuse.ops.activation import activation, quantize
 from interfuse.ops.adaln import adaln, gated_residual
 from interfuse.ops.rope_table import RopeTable
@@ -70,7 +70,7 @@ def double_attention(
     norms = (attn.norm_q, attn.norm_k), (attn.norm_added_q, attn.norm_added_k)
     parts = zip(split_streams(q, streams), split_streams(k, streams), strict=True)
     for (norm_q, norm_k), table, part in zip(norms[order], tables[order], parts, strict=True):
-        shared.norm_and_rotate(norm_q, norm_k, *part, table, out=part)
+        norm_and_rotate(norm_q, norm_k, *part, table, out=part)
     image_part, text_part = split_streams(attend(q, k, v), streams)[order]
     return shared.project_out(attn, image_part), project(attn.to_add_out, text_part)
 

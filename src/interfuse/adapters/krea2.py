@@ -6,9 +6,10 @@ from diffusers.models.transformers import transformer_krea2 as stock
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
-from interfuse.adapters.patching import Fusion, is_bare, runs_fused
-from interfuse.adapters.pieces import feeding, project, project_all
-from interfuse.adapters.stream import MLP, NORMS, Stream, needs, rms_norm
+from interfuse.adapters.patching import Fusion, runs_fused
+from interfuse.nn.bare import is_bare
+from interfuse.nn.pieces import feeding, project, project_all
+from interfuse.nn.stream import MLP, NORMS, Stream, needs, norm_and_rotate, rms_norm, sequential_block
 from interfuse.ops.activation import activation
 
 NORMS[stock.Krea2RMSNorm] = lambda norm: rms_norm(norm) | {"weight_offset": 1.0}
@@ -27,11 +28,12 @@ def block(
     attention_mask: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     scale, shift, gate, ff_scale, ff_shift, ff_gate = (temb.unflatten(-1, (6, -1)) + self.scale_shift_table).unbind(-2)
-    stream, attn = Stream(hidden_states), self.attn
-    store = feeding(hidden_states.dtype, *_projections(attn)) if runs_fused(attn) else {}
-    arguments = {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
-    stream.add(attn(stream.normed(self.norm1, scale, shift, **store), **arguments), gate)
-    return stream.through(_mlp(self.ff), self.norm2, ff_scale, ff_shift, ff_gate)
+    attn, modulation = self.attn, (shift, scale, gate, ff_shift, ff_scale, ff_gate)
+    return sequential_block(
+        self, Stream(hidden_states), modulation,
+        lambda inputs: attn(inputs.pop(), attention_mask=attention_mask, image_rotary_emb=image_rotary_emb),
+        feeding(hidden_states.dtype, *_projections(attn)) if runs_fused(attn) else {}, _mlp(self.ff),
+    )  # fmt: skip
 
 
 def text_block(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -48,7 +50,7 @@ def attention(
         return NotImplemented
     *heads, gate = project_all(_projections(self), hidden_states)
     q, k, v = shared.split_heads(self, heads)
-    q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
+    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
     if (group := q.shape[2] // k.shape[2]) > 1:  # not every attention back end takes grouped keys
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     attended, layer = shared.attend(self, q, k, v, attention_mask), self.to_out[0]
@@ -63,8 +65,6 @@ def final_layer(self: Any, hidden_states: Tensor, temb: Tensor) -> Tensor:
 FUSIONS = {
     stock.Krea2TransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2"), sensitive=()),
     stock.Krea2TextFusionBlock: Fusion(text_block, "norms + residuals", needs("norm1", "norm2")),
-    stock.Krea2Attention: Fusion(
-        attention, f"{shared.QK}, output gate", shared.attention_needs(stock.Krea2AttnProcessor)
-    ),
+    stock.Krea2Attention: shared.attention_fusion(attention, stock.Krea2AttnProcessor, also=", output gate"),
     stock.Krea2FinalLayer: Fusion(final_layer, "norm + modulation", needs("norm")),
 }

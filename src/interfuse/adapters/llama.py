@@ -7,7 +7,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as stock
 
 from interfuse.adapters.patching import Fusion, is_bare, is_plain
-from interfuse.adapters.pieces import feeding, not_bare
+from interfuse.nn.pieces import feeding, not_bare
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, residual_adaln
 from interfuse.ops.rope import rope

@@ -8,8 +8,8 @@ from torch import Tensor
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import timesteps
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.pieces import Activations
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.pieces import Activations
+from interfuse.nn.stream import Stream, needs, norm_and_rotate
 from interfuse.ops.rope_table import RopeTable
 
 
@@ -37,7 +37,7 @@ def heads(
     """q, k and v, ready to attend."""
     if context is None and k_table is table:
         q, k, v = shared.project_heads(attn, shared.qkv_layers(attn, fusable=False), x)
-        return [*shared.norm_and_rotate(attn.norm_q, attn.norm_k, q, k, table, across_heads=True, pairing=pairing), v]
+        return [*norm_and_rotate(attn.norm_q, attn.norm_k, q, k, table, across_heads=True, pairing=pairing), v]
     (q,) = shared.project_heads(attn, [attn.to_q], x, parts=1)
     k, v = shared.project_heads(attn, [attn.to_k, attn.to_v], x if context is None else context, parts=2)
     q = shared.norm_across_heads(attn.norm_q, q, table, pairing)
@@ -64,6 +64,6 @@ def attention(
 
 FUSIONS = shared.FUSIONS | {
     stock.LTXVideoTransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2"), sensitive=()),
-    stock.LTXAttention: Fusion(attention, shared.QK, shared.attention_needs(stock.LTXVideoAttnProcessor)),
+    stock.LTXAttention: shared.attention_fusion(attention, stock.LTXVideoAttnProcessor),
     stock.LTXVideoTransformer3DModel: timesteps.by_rows("transformer_blocks", "time_embed", dense_result=1),
 }

@@ -9,8 +9,8 @@ from torch import Tensor
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import ltx, timesteps
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.adapters.pieces import feeding
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.pieces import feeding
+from interfuse.nn.stream import Stream, needs
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln
 from interfuse.ops.rope_table import RopeTable
@@ -138,10 +138,8 @@ FUSIONS = shared.FUSIONS | {
     stock.LTX2VideoTransformerBlock: Fusion(
         block, shared.BLOCK, needs(*_NORMS, "audio_to_video_norm", "video_to_audio_norm"), sensitive=("to_gate_logits",)
     ),
-    stock.LTX2Attention: Fusion(
-        attention,
-        shared.QK,
-        shared.attention_needs(stock.LTX2AudioVideoAttnProcessor, stock.LTX2PerturbedAttnProcessor),
+    stock.LTX2Attention: shared.attention_fusion(
+        attention, stock.LTX2AudioVideoAttnProcessor, stock.LTX2PerturbedAttnProcessor
     ),
     stock.LTX2VideoTransformer3DModel: timesteps.by_rows("transformer_blocks", "time_embed", dense_result=1),
 }

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.stream import Stream, needs, norm_and_rotate, sequential_block
 
 
 def block(
     self: Any, hidden_states: Tensor, temb: Tensor, adaln_indices: Tensor, rotary_emb: tuple[Tensor, Tensor],
     attention_mask: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    shift, scale, gate, ff_shift, ff_scale, ff_gate = self.adaln_proj(temb)
-    stream, store = Stream(hidden_states, adaln_indices), shared.feeding_attention(hidden_states, self.attn)
-    stream.add(self.attn(stream.normed(self.norm1, scale, shift, **store), rotary_emb, attention_mask), gate)
-    return stream.through(shared.feed_forward(self.ff), self.norm2, ff_scale, ff_shift, ff_gate)
+    return sequential_block(
+        self, Stream(hidden_states, adaln_indices), self.adaln_proj(temb),
+        lambda inputs: self.attn(inputs.pop(), rotary_emb, attention_mask),
+        shared.feeding_attention(hidden_states, self.attn), shared.feed_forward(self.ff),
+    )  # fmt: skip
 
 
 def refiner_block(self: Any, hidden_states: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ def attention(
 ) -> Tensor:  # fmt: skip
     q, k, v = shared.project_heads(self, shared.qkv_layers(self), hidden_states)
     table = shared.repeated_table(rotary_emb, q.device, "half")
-    q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, table, pairing="half")
+    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table, pairing="half")
     return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
 
 
@@ -46,6 +47,6 @@ def final_norm(self: Any, hidden_states: Tensor, temb: Tensor, timestep_indices:
 FUSIONS = shared.FUSIONS | {
     stock.MiniMaxH3TransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2"), sensitive=("adaln_proj",)),
     stock.MiniMaxH3TokenRefinerBlock: Fusion(refiner_block, "norms + residuals", needs("norm1", "norm2")),
-    stock.MiniMaxH3Attention: Fusion(attention, shared.QK, shared.attention_needs(stock.MiniMaxH3AttnProcessor)),
+    stock.MiniMaxH3Attention: shared.attention_fusion(attention, stock.MiniMaxH3AttnProcessor),
     stock.MiniMaxH3AdaLayerNormOut: Fusion(final_norm, "norm + modulation", needs("norm")),
 }

@@ -12,15 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 
-from interfuse.ops.checks import FLOATS
+from interfuse.nn.bare import FUSED, Obstacle, has_torch_hooks, is_bare, is_innermost, is_plain
 
-_MARK = "_interfuse_obstacle"
-
-Obstacle = Callable[[Any], str | None]
-"""Why a module's stock code must run for now, if it must. Asked on every call, as hooks and processors come and go."""
+EIGHT_BIT = "_interfuse_8bit"  # set on an attention module
 
 
 @dataclass(frozen=True)
@@ -32,32 +28,8 @@ class Fusion:
     obstacle: Obstacle = lambda module: None
     # For a block whose linear layers may be quantized: the children whose layers may not.
     sensitive: tuple[str, ...] | None = None
+    attends: bool = False  # every query to every key, which 8-bit attention can do
     in_block: bool = False  # the class is a general one, and only the children of the family's blocks are meant
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether this is neither quantized nor sharded by a tensor subclass, nor a float that the ops do not take."""
-    return (type(tensor) is Tensor or type(tensor) is nn.Parameter) and (
-        tensor.dtype in FLOATS or not tensor.is_floating_point()
-    )
-
-
-def _has_torch_hooks(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-
-
-def is_bare(module: nn.Module, cls: type) -> bool:
-    """Whether calling `module` would do what `cls` does and no more, so that its parent may do the work for it."""
-    if type(module) is not cls or _has_torch_hooks(module):
-        return False
-    if "forward" in module.__dict__ and not _is_innermost(module, module.forward):
-        return False
-    for weight in module._parameters.values():  # noqa: SIM110  # a generator would double the cost of this hot check
-        if weight is not None and not is_plain(weight):
-            return False
-    return True
 
 
 def runs_fused(module: Any) -> bool:
@@ -68,17 +40,11 @@ def runs_fused(module: Any) -> bool:
 def takes_extras(module: nn.Module) -> bool:
     """Whether a fused forward would get arguments of ours. Offloading and caches hand them on, but a hook may look."""
     slots = [getattr(owner, name) for owner, name in _innermost_slots(module)]
-    return bool(slots) and not _has_torch_hooks(module) and all(_is_clear(module, forward) for forward in slots)
+    return bool(slots) and not has_torch_hooks(module) and all(_is_clear(module, forward) for forward in slots)
 
 
 def _is_clear(module: nn.Module, forward: Any) -> bool:
-    return hasattr(forward.__func__, _MARK) and getattr(forward.__func__, _MARK)(module) is None
-
-
-def _is_innermost(module: nn.Module, forward: object) -> bool:
-    if not isinstance(forward, MethodType) or forward.__self__ is not module:
-        return False
-    return forward.__func__ is type(module).forward or hasattr(forward.__func__, _MARK)
+    return hasattr(forward.__func__, FUSED) and getattr(forward.__func__, FUSED)(module) is None
 
 
 def _innermost_slots(module: nn.Module) -> Iterator[tuple[object, str]]:
@@ -86,7 +52,7 @@ def _innermost_slots(module: nn.Module) -> Iterator[tuple[object, str]]:
     slots: list[tuple[object, str]] = [(module, "forward"), (module, "_old_forward")]
     for reference in getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", ()):
         slots += [(reference, "forward"), (reference, "original_forward")]
-    return ((owner, name) for owner, name in slots if _is_innermost(module, getattr(owner, name, None)))
+    return ((owner, name) for owner, name in slots if is_innermost(module, getattr(owner, name, None)))
 
 
 def _suits(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
@@ -110,7 +76,7 @@ def _guarded(cls: Any, fusion: Fusion) -> Callable[..., Any]:
 
     # torch.compile keeps its graphs, and counts its recompilations, per code object.
     forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}_forward")
-    setattr(forward, _MARK, fusion.obstacle)
+    setattr(forward, FUSED, fusion.obstacle)
     return update_wrapper(forward, cls.forward)
 
 
@@ -124,8 +90,9 @@ def install(module: nn.Module, fusion: Fusion) -> bool:
 
 
 def uninstall(module: nn.Module) -> None:
+    vars(module).pop(EIGHT_BIT, None)
     for owner, name in list(_innermost_slots(module)):
-        if not hasattr(getattr(owner, name), _MARK):
+        if not hasattr(getattr(owner, name), FUSED):
             continue
         if owner is module and name == "forward":
             del module.forward

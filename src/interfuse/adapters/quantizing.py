@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import Fusion, is_bare
+from interfuse.adapters.patching import Fusion
 from interfuse.adapters.report import Report
-from interfuse.formats import FORMATS, MAX_ROW_WIDTH
+from interfuse.formats import MAX_ROW_WIDTH, fitting_format
 from interfuse.nn import Linear
+from interfuse.nn.bare import is_bare
 from interfuse.nn.offloading import is_group_offloaded
 
 Filter = Callable[[str, nn.Linear], bool]
@@ -32,20 +33,12 @@ def _candidates(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) 
 
 
 def foreign_layers(prefix: str, component: nn.Module, fusions: dict[type, Fusion]) -> Iterator[tuple[str, str]]:
-    """The blocks' linear layers that another library has quantized, each with a note for the report."""
+    """The blocks' linear layers that another library has quantized or sharded, each with a note for the report."""
     for name, block, path in _candidates(prefix, component, fusions):
         layer = block.get_submodule(path)
         kinds = [type(layer), *(type(weight) for weight in layer.parameters(recurse=False))]
         for kind in [kind for kind in kinds if kind not in (nn.Linear, Linear, nn.Parameter, Tensor)][:1]:
-            yield name, f"{kind.__name__} is another library's layer, so it runs its own code"
-
-
-def _fitting(format: str, depth: int) -> str:
-    """A rotation that does not divide a layer's width gives way to the largest one that does."""
-    if not FORMATS[format].rotation:
-        return format
-    fits = [name for name, other in FORMATS.items() if 0 < other.rotation <= FORMATS[format].rotation]
-    return next((name for name in fits if depth % FORMATS[name].rotation == 0), "int8")
+            yield name, f"{kind.__name__} is another library's, so the layer runs its own code"
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -64,7 +57,7 @@ def quantize_blocks(
         layer: Any = block.get_submodule(path)
         if filter is not None and not filter(name, layer):
             continue
-        fitting = _fitting(format, layer.in_features)
+        fitting = fitting_format(format, layer.in_features)
         if not isinstance(layer, Linear) or layer.format != fitting:
             if obstacle := _obstacle(layer):
                 report.skipped[name] = obstacle

@@ -7,8 +7,8 @@ from transformers.models.qwen3 import modeling_qwen3 as stock
 
 from interfuse.adapters import decoder
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.pieces import project_all
-from interfuse.adapters.stream import needs
+from interfuse.nn.pieces import project_all
+from interfuse.nn.stream import needs
 from interfuse.ops.rope import rms_rope
 
 

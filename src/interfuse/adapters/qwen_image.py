@@ -11,7 +11,7 @@ from torch import Tensor
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint
 from interfuse.adapters.patching import Fusion
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.stream import Stream, needs
 from interfuse.ops.rope_table import RopeTable
 
 
@@ -44,7 +44,9 @@ def attention(
         return NotImplemented
     if encoder_hidden_states_mask is not None:
         attention_mask = F.pad(encoder_hidden_states_mask, (0, hidden_states.shape[1]), value=1)[:, None, None]
-    tables = [None, None] if image_rotary_emb is None else [RopeTable.from_complex(t) for t in image_rotary_emb]
+    tables = (
+        [None, None] if image_rotary_emb is None else [RopeTable.from_complex(t[:, None]) for t in image_rotary_emb]
+    )
     attend = partial(shared.attend, self, mask=attention_mask)
     return joint.double_attention(self, hidden_states, encoder_hidden_states, tables, attend, fusable=False)
 
@@ -53,7 +55,5 @@ FUSIONS = shared.FUSIONS | {
     stock.QwenImageTransformerBlock: Fusion(
         block, shared.BLOCK, needs("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"), sensitive=("img_mod", "txt_mod")
     ),
-    Attention: Fusion(
-        attention, shared.QK, shared.attention_needs(stock.QwenDoubleStreamAttnProcessor2_0), in_block=True
-    ),
+    Attention: shared.attention_fusion(attention, stock.QwenDoubleStreamAttnProcessor2_0, in_block=True),
 }

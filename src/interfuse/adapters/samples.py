@@ -64,7 +64,7 @@ def predict(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     parts = tree_leaves([out[key] for key in ("sample", "audio_sample", "logits") if key in out])
     if "kv_cache" in out:
         rest = slice(inputs["num_ref_tokens"], None)
-        later = {"hidden_states": inputs["hidden_states"][:, rest], "img_ids": inputs["img_ids"][rest]}
+        later = {"hidden_states": inputs["hidden_states"][:, rest], "img_ids": inputs["img_ids"][:, rest]}
         parts.append(model(**inputs | later | {"kv_cache_mode": "cached", "kv_cache": out.kv_cache}).sample)
     return torch.cat([part.float().flatten() for part in parts])
 
@@ -113,7 +113,7 @@ def _flux2(kv: bool = False) -> Sample:
         **SIZES, in_channels=8, num_single_layers=2, joint_attention_dim=TEXT_DIM, timestep_guidance_channels=32,
         axes_dims_rope=(8, 8, 8, 8), guidance_embeds=False,
     )  # fmt: skip
-    inputs = _common(IMAGE, 8) | {"img_ids": _ids(IMAGE, 4), "txt_ids": _ids(TEXT, 4)}
+    inputs = _common(IMAGE, 8) | {"img_ids": _ids(IMAGE, 4)[None], "txt_ids": _ids(TEXT, 4)[None]}
     if kv:
         for double, single in zip(model.transformer_blocks, model.single_transformer_blocks, strict=True):
             double.attn.set_processor(stock.Flux2KVAttnProcessor())

@@ -8,8 +8,8 @@ from torch import Tensor
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import timesteps
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.adapters.pieces import feeding
-from interfuse.adapters.stream import Stream, needs
+from interfuse.nn.pieces import feeding
+from interfuse.nn.stream import Stream, needs, norm_and_rotate
 
 TEXT_TOKENS = 512  # any context before them is an image's
 
@@ -38,7 +38,7 @@ def attention(
     if context is None:
         q, k, v = shared.project_heads(self, shared.qkv_layers(self), hidden_states)
         table = shared.repeated_table(rotary_emb, q.device)
-        q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, table, across_heads=True)
+        q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table, across_heads=True)
         return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
 
     def attend(context: Tensor, layers: list[Any], norm: Any, mask: Tensor | None) -> Tensor:
@@ -56,6 +56,6 @@ def attention(
 
 FUSIONS = shared.FUSIONS | {
     stock.WanTransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2", "norm3"), sensitive=()),
-    stock.WanAttention: Fusion(attention, shared.QK, shared.attention_needs(stock.WanAttnProcessor)),
+    stock.WanAttention: shared.attention_fusion(attention, stock.WanAttnProcessor),
     stock.WanTransformer3DModel: timesteps.by_rows("blocks", "condition_embedder", dense_result=0),
 }

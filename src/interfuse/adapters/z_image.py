@@ -8,8 +8,9 @@ from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor
 
 from interfuse.adapters import diffusers_pieces as shared
-from interfuse.adapters.patching import Fusion, is_bare
-from interfuse.adapters.stream import MLP, Stream, needs, norm_options
+from interfuse.adapters.patching import Fusion
+from interfuse.nn.bare import is_bare
+from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate, norm_options
 from interfuse.ops.rope_table import RopeTable
 
 _NORMS = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
@@ -45,7 +46,7 @@ def attention(
         return NotImplemented
     q, k, v = shared.project_heads(self, shared.qkv_layers(self, fusable=False), hidden_states)
     table = None if freqs_cis is None else RopeTable.from_complex(freqs_cis[:, :, None])
-    q, k = shared.norm_and_rotate(self.norm_q, self.norm_k, q, k, table)
+    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table)
     if attention_mask is not None and attention_mask.dim() == 2:
         attention_mask = attention_mask[:, None, None]
     return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
@@ -61,5 +62,5 @@ def _block_obstacle(module: Any) -> str | None:
 
 FUSIONS = {
     stock.ZImageTransformerBlock: Fusion(block, shared.BLOCK, _block_obstacle, sensitive=("adaLN_modulation",)),
-    Attention: Fusion(attention, shared.QK, shared.attention_needs(stock.ZSingleStreamAttnProcessor), in_block=True),
+    Attention: shared.attention_fusion(attention, stock.ZSingleStreamAttnProcessor, in_block=True),
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from interfuse import backends
-from interfuse.backends.triton import target_name
+from interfuse.backends.triton import has_hopper_kernels, target_name
 from interfuse.formats import FORMATS
 
 Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tensor scale
@@ -38,7 +38,7 @@ def has_format(format: str, device: torch.device) -> bool:
 
 def fuses_swiglu(device: torch.device) -> bool:
     """Whether a large quantized matmul can be expected to apply SwiGLU itself."""
-    return "fp8_block" in _native_formats(device)  # which is to say Hopper
+    return device.type == "cuda" and has_format("fp8", device) and has_hopper_kernels(target_name(device))
 
 
 # What torch.compiler.assume_constant_result does, without its second of imports.

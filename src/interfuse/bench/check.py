@@ -60,6 +60,8 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
             fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
         ),
     }  # fmt: skip
+    heads = randn(3, 1, 5200, 1, 64).unbind()
+    cases["attention in 8 bits"] = partial(fuse.attention, *heads, precision="8bit")
     for format in CHECKED_FORMATS:
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
@@ -98,6 +100,8 @@ def run(device: torch.device, backend: str) -> Iterator[Outcome]:
 def _agrees(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> bool:
     """Two right results can round to neighbouring values, after sums that differ by fp32 noise."""
     eps, error, largest = torch.finfo(dtype).eps, (actual - expected).abs(), expected.abs().max()
+    if name.startswith("attention"):  # the reference is exact
+        return bool(error.norm() <= 0.045 * expected.norm())
     if name.startswith("linear"):  # the reference rounds the product too, and FP8 tensor cores keep short sums
         return bool((error <= (2 * eps + (4e-3 if "fp8" in name else 1e-5)) * largest).all())
     close = error <= eps * expected.abs() + 1e-5 * largest

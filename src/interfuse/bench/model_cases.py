@@ -98,8 +98,8 @@ def krea2(shrink: int) -> Step:
 
     blocks, groups, image, text = max(2, 8 // shrink), max(1, 12 // shrink), 4096 // shrink, 512 // shrink
     model = Krea2Transformer2DModel(
-        num_layers=blocks, num_attention_heads=4 * groups, num_key_value_heads=groups, intermediate_size=16384 // shrink,
-        text_hidden_dim=2560 // shrink, text_intermediate_size=6912 // shrink,
+        num_layers=blocks, num_attention_heads=4 * groups, num_key_value_heads=groups,
+        intermediate_size=16384 // shrink, text_hidden_dim=2560 // shrink, text_intermediate_size=6912 // shrink,
     )  # fmt: skip
     inputs = {
         "hidden_states": torch.randn(1, image, 64), "encoder_hidden_states": torch.randn(1, text, 12, 2560 // shrink),

@@ -30,6 +30,7 @@ def load_checkpoint(
     *,
     device: torch.device | str | None = None,
     qkv_layout: str | None = None,
+    layer: int | None = None,
     progress: bool = True,
 ) -> None:
     """Load plain or quantized safetensors into a model, whose quantized layers become `interfuse.nn.Linear`.
@@ -42,6 +43,7 @@ def load_checkpoint(
         producer: "comfyui", "modelopt", "compressed-tensors", "deepseek" or "minimax", where a file does not say.
         device: for the loaded tensors. By default each goes where the model's was, or to the CPU from meta.
         qkv_layout: "stacked" or "interleaved", for a MiniMax H3 file whose producer does not settle it.
+        layer: the model is one block, such as a `DiTBlock`, and takes this one of the file's `transformer_blocks`.
     """
     from rich.console import Console
     from rich.progress import track
@@ -55,7 +57,7 @@ def load_checkpoint(
     file = Checkpoint(Path(path).expanduser())
     prefix = names.prefix_of(file)
     reader = Reader(file, prefix, producer)
-    source_of = names.sources(model, file, prefix, qkv_layout or names.QKV_LAYOUTS.get(reader.producer or ""))
+    source_of = names.sources(model, file, prefix, qkv_layout or names.QKV_LAYOUTS.get(reader.producer or ""), layer)
     # Names, not modules: each old layer must be freed as it is replaced.
     holders = [name for name, m in model.named_modules(remove_duplicate=False) if m._parameters or m._buffers]
 
@@ -63,19 +65,19 @@ def load_checkpoint(
         loader = _Loader(model, reader, source_of, target)
         for name in holders:
             loader.load(name)
-        _check_unused(file, {source_of(name).name for name in holders} - {""})
+        _check_unused(file, {source_of(name).name for name in holders} - {""}, whole=layer is None)
         file.dry = False
         loader.shared.clear()
         for name in track(holders, "Loading", console=Console(stderr=True), transient=True, disable=not progress):
             loader.load(name)
 
 
-def _check_unused(file: Checkpoint, modules: set[str]) -> None:
+def _check_unused(file: Checkpoint, modules: set[str], whole: bool) -> None:
     unused = sorted(key for key in file.unused if key.rpartition(".")[2] not in _HARMLESS)
     for key in unused:
         if key.rpartition(".")[0] in modules:
             raise CheckpointError(f"{key} is not supported, and its layer would be wrong without it")
-    if unused:
+    if unused and whole:
         warnings.warn(
             f"the model has no place for {len(unused)} of the file's tensors, such as {unused[0]}", stacklevel=3
         )

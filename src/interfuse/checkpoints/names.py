@@ -44,19 +44,21 @@ def prefix_of(file: Checkpoint) -> str:
     return next((prefix for prefix in PREFIXES if any(key.startswith(prefix) for key in file.files)), "")
 
 
-def sources(model: Any, file: Checkpoint, prefix: str, qkv_layout: str | None) -> Callable[[str], Source]:
-    """A function from a module's name to where it is stored."""
-    if not hasattr(model, "token_refiner") or f"{prefix}video_patch_proj.weight" not in file:
-        return lambda name: Source(f"{prefix}{name}".rstrip("."))
+def sources(
+    model: Any, file: Checkpoint, prefix: str, qkv_layout: str | None, layer: int | None
+) -> Callable[[str], Source]:
+    """A function from a module's name to where it is stored. With `layer`, the model is that block of the file's."""
+    within = "" if layer is None else f"transformer_blocks.{layer}."
+    is_h3 = hasattr(model, "token_refiner") or layer is not None
+    if not is_h3 or not any(re.match(rf"{re.escape(prefix)}blocks\.\d+\.attn\.qkv_proj\.", key) for key in file.files):
+        return lambda name: Source(f"{prefix}{within}{name}".rstrip("."))
     if f"{prefix}adaln_t_table" in file:
-        raise CheckpointError(
-            "this is a pruned H3 checkpoint, whose table of timesteps diffusers' model has no place for"
-        )
+        raise CheckpointError("this is a pruned H3 checkpoint, whose table of timesteps the model has no place for")
     if qkv_layout is None:
         raise ambiguous("qkv_proj", "whether q, k and v are stacked or interleaved by head", *QKV_LAYOUTS)
 
     def qkv_rows(rows: Tensor, parts: str) -> Tensor:
-        heads = model.config.num_attention_heads
+        heads = next(module.heads for module in model.modules() if hasattr(module, "heads"))
         split = (
             rows.unflatten(0, (3, heads, -1))
             if qkv_layout == "stacked"
@@ -65,7 +67,7 @@ def sources(model: Any, file: Checkpoint, prefix: str, qkv_layout: str | None) -
         return torch.cat([split["qkv".index(part)].flatten(0, 1) for part in parts])
 
     def source(name: str) -> Source:
-        original = name
+        original = within + name
         for pattern, replacement in _H3_RENAMES:
             original = re.sub(pattern, replacement, original)
         if original.endswith(".qkv_proj"):

@@ -48,6 +48,14 @@ ROW_MAX = "row_max"
 STORES = FORMATS | {ROW_MAX: Format("none", 1.0)}
 
 
+def fitting_format(name: str, width: int) -> str:
+    """A rotation that does not divide a layer's width gives way to the largest one that does."""
+    if not FORMATS[name].rotation:
+        return name
+    smaller = [other for other, format in FORMATS.items() if 0 < format.rotation <= FORMATS[name].rotation]
+    return next((other for other in smaller if width % FORMATS[other].rotation == 0), "int8")
+
+
 class Part(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype

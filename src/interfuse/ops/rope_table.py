@@ -73,6 +73,15 @@ class RopeTable:
         table.operands = (None, None, matrices)
         return table
 
+    def narrow(self, start: int, length: int) -> RopeTable:
+        """A view for a run of the tokens."""
+        axis, matrices = max(self.cos.dim() - 3, 0), self.operands[2]
+        if not 0 <= start <= self.cos.shape[axis] - length:
+            raise ValueError(f"the table must have at least {start + length} rows, got {self.cos.shape[axis]}")
+        if matrices is not None:
+            return RopeTable.from_matrices(matrices.narrow(axis, start, length))
+        return RopeTable(self.cos.narrow(axis, start, length), self.sin.narrow(axis, start, length))
+
     def to(self, *args: Any, **kwargs: Any) -> RopeTable:
         """The table on another device or in another dtype, with the arguments of `Tensor.to`."""
         if (matrices := self.operands[2]) is not None:

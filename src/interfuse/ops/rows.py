@@ -28,6 +28,20 @@ def join_rows(index: Tensor | None, segments: Sequence[int] | None) -> Rows:
     return index if segments is None else segment_triples(segments)
 
 
+def token_count(rows: Rows) -> int:
+    index, segments = split_rows(rows)
+    if not segments and (index is None or index.dim() == 0):
+        raise ValueError(f"rows must be an index or segments that cover every token, got {rows!r:.80}")
+    return max(segments[1::3]) if segments else index.shape[-1]  # type: ignore[union-attr]
+
+
+def narrow_rows(rows: Rows, start: int, length: int) -> Rows:
+    """For a run of the tokens."""
+    if rows is None or isinstance(rows, Tensor):
+        return rows if rows is None else rows.narrow(-1, start, length)
+    return [(min(max(first - start, 0), length), min(max(stop - start, 0), length), row) for first, stop, row in rows]
+
+
 def check_rows(
     shape: Sequence[int], tables: Mapping[str, Tensor | None], index: Tensor | None, segments: Sequence[int] | None
 ) -> None:

@@ -1,4 +1,4 @@
-"""Parts of blocks that model families share.
+"""The projections that blocks share.
 
 A piece reaches into a child module only while that child is bare. Otherwise it calls the child, so that LoRA,
 offloading and foreign quantization keep working.
@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import is_bare
 from interfuse.backends.scaled import fuses_swiglu
-from interfuse.nn import Linear
+from interfuse.nn.bare import is_bare
+from interfuse.nn.linear import Linear
 from interfuse.ops.activation import quantize
 from interfuse.ops.linear import epilogue, linear
 from interfuse.ops.quantized import Quantized

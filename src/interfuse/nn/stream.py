@@ -4,16 +4,20 @@ An adapter says what its block does, step by step. The stream holds each residua
 the norm that follows.
 """
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import Obstacle, is_bare
-from interfuse.adapters.pieces import Activations, feeding, project, project_all, project_for
+from interfuse.nn.bare import Obstacle, is_bare
+from interfuse.nn.pieces import Activations, feeding, project, project_all, project_for
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
-from interfuse.ops.rows import Rows
+from interfuse.ops.linear import epilogue
+from interfuse.ops.rope import rms_rope
+from interfuse.ops.rope_table import RopeTable
+from interfuse.ops.rows import Rows, narrow_rows
 
 
 def layer_norm(norm: Any) -> dict[str, Any]:
@@ -34,6 +38,15 @@ NORMS: dict[type, Callable[[Any], dict[str, Any]]] = {
 
 def norm_options(norm: nn.Module) -> dict[str, Any]:
     return NORMS[type(norm)](norm)
+
+
+def norm_and_rotate(
+    norm_q: Any, norm_k: Any, q: Tensor, k: Tensor | None, table: RopeTable | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`options` are those of `rms_rope`."""
+    norm, k_weight = norm_options(norm_q), None if k is None else norm_k.weight
+    offset = norm.get("weight_offset", 0.0)
+    return rms_rope(q, k, table, norm["weight"], k_weight, eps=norm["eps"], weight_offset=offset, **options)
 
 
 def is_bare_norm(norm: Any) -> bool:
@@ -67,6 +80,7 @@ class MLP(NamedTuple):
     down: Any = None
     activation: str = "swiglu"
     up_first: bool = False
+    reduce: Callable[[Tensor], Tensor] | None = None  # from one rank's share of the result to the whole
 
     def feeding(self, x: Tensor) -> dict[str, Any]:
         return feeding(x.dtype, *self.up) if self.up else {}
@@ -74,12 +88,13 @@ class MLP(NamedTuple):
     def run(self, h: Activations, **residual: Any) -> Tensor:
         """`residual` holds the keywords of `linear` that add its result to a stream."""
         if not self.up:
-            branch = self.module(h)
-            return gated_residual(residual.pop("residual"), branch, **residual) if residual else branch
+            return epilogue(self.module(h), **residual)
         if len(self.up) == 2:
             h = activation(*project_all(self.up, h), **feeding(h.dtype, self.down))
         else:
             h = project_for(self.down, self.up[0], h, activation=self.activation, up_first=self.up_first)
+        if self.reduce is not None:
+            return epilogue(self.reduce(project(self.down, h)), **residual)
         return project(self.down, h, **residual)
 
 
@@ -119,11 +134,39 @@ class Stream:
 
     def through(
         self, mlp: MLP, norm: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None,
-        gate: Tensor | None = None, saturate: bool = False,
+        gate: Tensor | None = None, saturate: bool = False, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """How a block ends: x + gate * mlp(normed x), with the residual offered to the last matmul."""
         h = self.normed(norm, scale, shift, **mlp.feeding(self.x))
-        return mlp.run(h, residual=self.x, gate=gate, rows=self._rows_for(gate), saturate=saturate)
+        return mlp.run(h, residual=self.x, gate=gate, rows=self._rows_for(gate), saturate=saturate, out=out)
+
+    def narrow(self, start: int, length: int) -> "Stream":
+        """A run of the tokens, for a stream whose modulation is not given token by token."""
+        part = copy.copy(self)
+        part.x, part.rows = self.x.narrow(1, start, length), narrow_rows(self.rows, start, length)
+        part.branch = None if self.branch is None else self.branch.narrow(1, start, length)
+        return part
 
     def _rows_for(self, table: Tensor | None) -> Rows:
         return None if table is None else self.rows
+
+
+def sequential_block(
+    block: Any, stream: Stream, modulation: Sequence[Tensor], attend: Callable[[list[Activations]], Tensor],
+    store: dict[str, Any], mlp: MLP, mlp_tokens: int | None = None,
+) -> Tensor:  # fmt: skip
+    """Attention and then an MLP, after the block's `norm1` and `norm2`. Each has a shift, a scale and a gate.
+
+    `attend` pops its input from a list, so that it is freed once it is projected.
+    """
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation
+    stream.add(attend([stream.normed(block.norm1, scale, shift, **store)]), gate)
+    length = stream.x.shape[1]
+    if mlp_tokens is None or mlp_tokens >= length:
+        return stream.through(mlp, block.norm2, ff_scale, ff_shift, ff_gate)
+    out = stream.x.new_empty(stream.x.shape)
+    for start in range(0, length, mlp_tokens):
+        size = min(mlp_tokens, length - start)
+        part = stream.narrow(start, size)
+        part.through(mlp, block.norm2, ff_scale, ff_shift, ff_gate, out=out.narrow(1, start, size))
+    return out

@@ -1,0 +1,77 @@
+"""Attention of every query to every key, exact or in 8 bits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interfuse.dispatch import Op, Output
+from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
+
+PRECISIONS = ("exact", "8bit")
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, precision: str = "exact", key_mask: Tensor | None = None,
+    scale: float | None = None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`softmax(q @ k.T * scale) @ v` for each head, as `[B, S, H, d]`.
+
+    Args:
+        q: `[B, S, H, d]` with any strides.
+        k, v: `[B, L, G, d]`. Each of their heads serves H / G neighbouring heads of q.
+        precision: "exact" is torch's attention. "8bit" multiplies q and k in INT8, and the probabilities and v in
+            FP8. Where that cannot serve or would be slower, the exact one runs.
+        key_mask: bool `[B, L]`, false for keys to leave out. A sample with no keys gives zeros.
+        scale: by default `d ** -0.5`.
+        out: where to write. It may be q, or a slice of a larger buffer.
+    """
+    if precision == "exact" and out is None:
+        _check(q, k, v, key_mask, precision, scale)
+        return _exact(q, k, v, key_mask, scale)
+    return _OP.run((q, k, v, key_mask, out), (precision, scale))[0]
+
+
+def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:
+    group, mask = q.shape[2] // k.shape[2], None if key_mask is None else key_mask[:, None, None]
+    if mask is not None and group > 1:  # torch's fused kernels do not all take both
+        k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=group > 1).transpose(1, 2)
+    return out if mask is None else out.masked_fill_(~mask.any(-1, keepdim=True), 0)  # cuDNN leaves other values there
+
+
+def _composite(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, precision: str, scale: float | None
+) -> None:
+    out.copy_(_exact(q, k, v, key_mask, scale))
+
+
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, precision: str, scale: float | None
+) -> tuple[Output]:
+    check_choice("precision", precision, PRECISIONS)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.dim() != 4:
+            raise ValueError(f"{name} must be [B, S, H, d], got {tuple(x.shape)}")
+        check_dtype(name, x, FLOATS if x is q else (q.dtype,))
+    check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]), "the batch and head size of q")
+    check_shape("v", v, k.shape, "that of k")
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(f"the heads of k must divide the {q.shape[2]} of q, got {k.shape[2]}")
+    check_dtype("key_mask", key_mask, (torch.bool,))
+    check_shape("key_mask", key_mask, k.shape[:2], "one entry per key")
+    if scale is not None and not scale > 0:
+        raise ValueError(f"scale must be positive, got {scale}")
+    return (Output(q, q.shape, ("q",)),)
+
+
+_OP = Op(
+    "attention",
+    inputs=("q", "k", "v", "key_mask"),
+    outputs=("out",),
+    options="str precision, float? scale",
+    check=_check,
+    composite=_composite,
+)
