@@ -72,6 +72,23 @@ def test_only_attention_outputs_are_quantized_in_a_pass_of_their_own(name, alone
     assert passes.names.count(None) == alone
 
 
+@pytest.mark.parametrize(("name", "saved"), [("flux", 2 * 4 + 2 * 2), ("krea2", 2 * 3 + 2), ("qwen3", 2 * 2 + 2)])
+def test_siblings_run_as_one_matmul_until_they_are_moved(name, saved, device, native):
+    def run():
+        with Recorder() as recorder:
+            return predict(model, inputs), recorder.names.count("interfuse::linear")
+
+    model, inputs = build(name, device, BF16)
+    fuse.accelerate(model, quantize="int8")
+    stacked, few = run()
+    for tensor in model.parameters():
+        tensor.data = tensor.data.clone()
+    apart, many = run()
+    assert many - few == saved and distance(stacked, apart) < 0.03
+    fuse.accelerate(model)
+    assert run()[1] == few
+
+
 def test_sensitive_and_filtered_layers_are_left_alone():
     model, _ = build("flux")
     report = fuse.accelerate(model, quantize="int8_convrot", filter=lambda name, layer: not name.endswith("to_v"))

@@ -9,7 +9,7 @@ from torch import nn
 
 from interfuse.adapters import patching
 from interfuse.adapters.patching import EIGHT_BIT, Fusion
-from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks
+from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks, stack_siblings
 from interfuse.adapters.report import Report
 from interfuse.adapters.verifying import Parts, unknown_part, verify
 from interfuse.formats import FORMATS
@@ -76,6 +76,7 @@ def accelerate(
         report.skipped |= dict(foreign_layers(prefix, component, fusions))
         if quantize is not None:
             quantize_blocks(prefix, component, fusions, quantize, filter, report)
+        stack_siblings(component)
     return report
 
 

@@ -73,7 +73,8 @@ def split_heads(attn: Any, projections: Sequence[Tensor], parts: int = 3) -> lis
     """From one fused projection, or one for each part."""
     size = head_size(attn)
     if len(projections) < parts:
-        projections = projections[0].chunk(parts, -1)
+        whole = torch.unflatten(projections[0], -1, (parts, -1, size))
+        return [whole.select(-3, part) for part in range(parts)]
     return [torch.unflatten(x, -1, (-1, size)) for x in projections]
 
 

@@ -18,6 +18,7 @@ from interfuse.nn.pieces import (
     project_streams,
     split_streams,
 )
+from interfuse.nn.stacking import together
 from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options
 from interfuse.ops.activation import activation, quantize
 from interfuse.ops.adaln import adaln, gated_residual
@@ -66,6 +67,9 @@ def double_attention(
     """`tables` and the results are the image's and then the text's."""
     order: slice = slice(None, None, -1 if text_first else 1)
     streams, layers = [image, text][order], [shared.qkv_layers(attn, is_text, fusable) for is_text in (False, True)]
+    stacks: list[Any] = [together(own) for own in layers]
+    if all(len(stack) == 1 for stack in stacks):
+        layers = stacks
     q, k, v = shared.split_heads(attn, [project_streams(pair[order], streams) for pair in zip(*layers, strict=True)])
     norms = (attn.norm_q, attn.norm_k), (attn.norm_added_q, attn.norm_added_k)
     parts = zip(split_streams(q, streams), split_streams(k, streams), strict=True)

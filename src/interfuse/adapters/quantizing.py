@@ -1,6 +1,7 @@
 """Replacing the linear layers of a model's blocks with quantized ones."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,8 +12,20 @@ from interfuse.formats import MAX_ROW_WIDTH, fitting_format
 from interfuse.nn import Linear
 from interfuse.nn.bare import is_bare
 from interfuse.nn.offloading import is_group_offloaded
+from interfuse.nn.stacking import stack
 
 Filter = Callable[[str, nn.Linear], bool]
+
+# Siblings that read one input, in the order in which the adapters list them.
+_TOGETHER = (
+    ("to_q", "to_k", "to_v", "to_gate"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("q_proj", "k_proj", "v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("gate", "up"),
+    ("w1", "w3"),
+)
 
 
 def check_quantizable(label: str, component: nn.Module) -> None:
@@ -64,3 +77,12 @@ def quantize_blocks(
                 continue
             block.set_submodule(path, Linear.from_linear(layer, fitting))
         report.fused[name] = f"quantized to {fitting}"
+
+
+def stack_siblings(component: nn.Module) -> None:
+    modules = list(component.modules())
+    if any(is_group_offloaded(module) for module in modules):
+        return
+    for module, names in product(modules, _TOGETHER):
+        if len(layers := [child for name in names if (child := module._modules.get(name)) is not None]) > 1:
+            stack(layers)

@@ -15,6 +15,7 @@ from interfuse.formats import FORMATS, fitting_format
 from interfuse.nn import sharding
 from interfuse.nn.linear import Linear
 from interfuse.nn.pieces import Activations, feeding, is_direct, project, project_all
+from interfuse.nn.stacking import stack
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate, sequential_block
 from interfuse.nn.ulysses import SplitSequence
 from interfuse.ops.attention import PRECISIONS, attention
@@ -135,6 +136,7 @@ class DiTBlock(nn.Module):
         for name in _BY_ROWS + _BY_COLUMNS:
             layer: Any = self.get_submodule(name)
             self.set_submodule(name, Linear.from_linear(layer, fitting_format(format, layer.in_features)))
+        stack(self._qkv)
         return self
 
     def parallelize(self, mesh: Any) -> DiTBlock:
@@ -169,6 +171,7 @@ class DiTBlock(nn.Module):
         for name in names:
             cut = sharding.keep_columns if name in _BY_COLUMNS else partial(sharding.keep_rows, halves="ff" in name)
             self.set_submodule(name, cut(self.get_submodule(name), rank, ranks))
+        stack(self._qkv)
 
     def own_tokens(self, x: Tensor) -> Tensor:
         """This rank's run of `[..., S, D]`."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from interfuse.backends.scaled import fuses_swiglu
 from interfuse.nn.bare import is_bare
 from interfuse.nn.linear import Linear
+from interfuse.nn.stacking import Stack, together
 from interfuse.ops.activation import quantize
 from interfuse.ops.linear import epilogue, linear
 from interfuse.ops.quantized import Quantized
@@ -42,14 +43,14 @@ def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
 def is_direct(layer: Any, x: Activations) -> bool:
     """Whether `linear` can do a layer's work."""
     if type(layer) is Linear or not is_bare(layer, nn.Linear):
-        return is_bare(layer, Linear)
+        return type(layer) is Stack or is_bare(layer, Linear)
     device = x.device.type
     casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
     return layer.weight.dtype == x.dtype and not casts
 
 
 def _direct(layer: Any, x: Activations, **stages: Any) -> Tensor:
-    return layer.forward(x, **stages) if isinstance(layer, Linear) else linear(x, layer.weight, layer.bias, **stages)
+    return linear(x, layer.weight, layer.bias, **stages) if type(layer) is nn.Linear else layer.forward(x, **stages)
 
 
 def project(layer: Any, x: Activations, **stages: Any) -> Tensor:
@@ -59,6 +60,8 @@ def project(layer: Any, x: Activations, **stages: Any) -> Tensor:
 
 def project_all(layers: Sequence[Any], x: Activations) -> list[Tensor]:
     """One input through several layers. If they want it quantized and it is not, that is done once."""
+    if len(joined := together(layers)) < len(layers):
+        return _runs(project(joined[0], x), -1, [layer.out_features for layer in layers])
     if len(layers) > 1 and isinstance(x, Tensor) and (store := feeding(x.dtype, *layers)):
         x = quantize(x, store["quantize"])
     return [project(layer, x) for layer in layers]
@@ -102,13 +105,18 @@ def project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:
     return out.unflatten(0, first.shape[:-1])
 
 
-def split_streams(joint: Any, streams: Sequence[Activations]) -> list[Any]:
-    """Views of a joint sequence, as long as `streams` are. Unlike those of `split`, they may be written."""
+def _runs(whole: Any, axis: int, lengths: Sequence[int]) -> list[Any]:
+    """Unlike the views that `split` gives, these may be written."""
     parts, start = [], 0
-    for x in streams:
-        parts.append(joint.narrow(1, start, x.shape[1]))
-        start += x.shape[1]
+    for length in lengths:
+        parts.append(whole.narrow(axis, start, length))
+        start += length
     return parts
+
+
+def split_streams(joint: Any, streams: Sequence[Activations]) -> list[Any]:
+    """Views of a joint sequence, as long as `streams` are."""
+    return _runs(joint, 1, [x.shape[1] for x in streams])
 
 
 def joint_sequence(streams: Sequence[Activations], width: int, format: str | None = None) -> tuple[Any, list[Any]]:

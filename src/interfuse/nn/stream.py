@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from interfuse.nn.bare import Obstacle, is_bare
 from interfuse.nn.pieces import Activations, feeding, project, project_all, project_for
+from interfuse.nn.stacking import together
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
 from interfuse.ops.linear import epilogue
@@ -89,10 +90,10 @@ class MLP(NamedTuple):
         """`residual` holds the keywords of `linear` that add its result to a stream."""
         if not self.up:
             return epilogue(self.module(h), **residual)
-        if len(self.up) == 2:
-            h = activation(*project_all(self.up, h), **feeding(h.dtype, self.down))
+        if len(up := together(self.up)) == 2:
+            h = activation(*project_all(up, h), **feeding(h.dtype, self.down))
         else:
-            h = project_for(self.down, self.up[0], h, activation=self.activation, up_first=self.up_first)
+            h = project_for(self.down, up[0], h, activation=self.activation, up_first=self.up_first)
         if self.reduce is not None:
             return epilogue(self.reduce(project(self.down, h)), **residual)
         return project(self.down, h, **residual)
