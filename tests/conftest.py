@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import interfuse as fuse
+from interfuse import backends
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -44,14 +45,20 @@ def seed():
 
 
 @pytest.fixture
-def device():
-    return torch.device("cuda" if HAS_GPU else "cpu")
+def device(request):
+    """The GPU if there is one, unless the back end under test is the CPU's."""
+    backend = getattr(getattr(request.node, "callspec", None), "params", {}).get("backend")
+    return torch.device("cuda" if HAS_GPU and backend != "cpu" else "cpu")
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture(params=["reference", "triton", "cpu"])
 def backend(request, device):
     """Forces each back end in turn, and makes new tensors on the device under test."""
     if request.param == "triton" and not HAS_TRITON:
         pytest.skip("needs Triton")
+    if request.param == "cpu" and (reason := backends.why_unavailable("cpu", device)):
+        pytest.skip(reason)
+    if request.param == "cpu" and any(request.node.get_closest_marker(name) for name in ("gpu", "huge")):
+        pytest.skip("is for a GPU")
     with fuse.use_backend(request.param), device:
         yield request.param

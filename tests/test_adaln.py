@@ -99,7 +99,7 @@ def test_rows_without_a_batch_axis():
 @pytest.mark.parametrize("width", [40, 2100])
 def test_bad_row_never_reads_outside_the_table(backend, device, bad, width):
     x, scale, rows = randn(1, 4, width), randn(3, width), torch.tensor([0, bad, 2, 1])
-    if (backend, device.type) == ("reference", "cpu"):
+    if device.type == "cpu" and backend != "triton":
         before = x.clone()
         with pytest.raises(IndexError, match=rf"rows must lie in \[0, 3\), got {bad}"):
             fuse.adaln(x, scale, rows=rows, out=x)

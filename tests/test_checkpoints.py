@@ -72,7 +72,8 @@ def test_other_tools_files_decode_to_their_own_values(path):
         with pytest.raises(fuse.CheckpointError, match="layer was quantized by torchao"):
             loaded(path, expected.shape)
     else:
-        assert torch.equal(loaded(path, expected.shape).weight.dequantize(expected.dtype), expected)
+        with fuse.use_backend("reference"):  # which sums a rotation in the order that they do
+            assert torch.equal(loaded(path, expected.shape).weight.dequantize(expected.dtype), expected)
 
 
 def test_nvfp4_that_could_be_either_producers_is_refused_until_told(tmp_path):

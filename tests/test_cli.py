@@ -13,7 +13,7 @@ from interfuse.cli import main
 def test_info(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert f"torch {torch.__version__.partition('+')[0]}" in printed and "reference  used" in printed
+    assert f"torch {torch.__version__.partition('+')[0]}" in printed and "reference  " in printed and " used" in printed
 
 
 def test_check_passes(capsys):

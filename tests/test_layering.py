@@ -13,7 +13,12 @@ import interfuse
 ROOT = Path(interfuse.__file__).parent
 SOURCES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("*/**/*.py"))
 LAYERS = ["cli", "bench", "interop", "adapters", "checkpoints", "nn", "ops", "dispatch", "backends", "formats"]
-HOMES = {"triton": ("backends/triton",), "diffusers": ("adapters", "bench"), "transformers": ("adapters", "bench")}
+HOMES = {
+    "llvmlite": ("backends/cpu",),
+    "triton": ("backends/triton",),
+    "diffusers": ("adapters", "bench"),
+    "transformers": ("adapters", "bench"),
+}
 
 
 def imports(source):
@@ -36,5 +41,7 @@ def test_imports_run_one_way(source):
 
 
 def test_import_loads_no_heavy_library():
-    code = "import sys, interfuse; print(*{'triton', 'numba', 'diffusers', 'transformers', 'rich'} & set(sys.modules))"
+    code = (
+        "import sys, interfuse; print(*{'triton', 'llvmlite', 'diffusers', 'transformers', 'rich'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

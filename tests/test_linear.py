@@ -124,7 +124,9 @@ def test_a_quantized_weight(format, dtype, monkeypatch, backend):
     seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
     assert out.dtype == dtype and torch.equal(out[0, 1], bias)
     assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))
-    if meets is None:  # no loss beyond the weight's
+    if meets is None and backend == "cpu" and scaled.decodes_in_matmul(format, packed.device):  # nothing is rounded
+        assert_rounded(out, exact(x, packed.dequantize(torch.float32), bias))
+    elif meets is None:  # no loss beyond the weight's
         assert torch.equal(out, fuse.linear(x, packed.dequantize(), bias))
     given = fuse.quantize(x, format)
     assert_product(fuse.linear(given, packed), exact(given.dequantize(torch.float32), packed.dequantize(torch.float32)))

@@ -201,5 +201,5 @@ def test_real_weights_give_the_same_text():
     answer = lambda: chat(prompt, max_new_tokens=48, do_sample=False)[0]["generated_text"][-1]["content"]  # noqa: E731
     expected = answer()
     report = fuse.accelerate(chat)
-    assert len(report.fused) == 30 * 5 + 1 and not report.skipped
+    assert len(report.fused) == 30 * 5 + 2 and not report.skipped
     assert answer() == expected and len(expected) > 100

@@ -164,7 +164,7 @@ def test_positions_into_a_table_per_sample():
 @pytest.mark.parametrize("bad", [4, -1, 2**40])
 def test_bad_position_never_reads_outside_the_table(backend, device, bad):
     q, (cos, sin), positions = randn(1, 3, 2, 16), randn(2, 4, 6), torch.tensor([3, bad, 0])
-    if (backend, device.type) == ("reference", "cpu"):
+    if device.type == "cpu" and backend != "triton":
         with pytest.raises(IndexError, match=rf"positions must lie in \[0, 4\), got {bad}"):
             fuse.rope(q, q, RopeTable(cos, sin), positions=positions)
         return

@@ -24,6 +24,7 @@ PACKAGES = (
     "interfuse",
     "torch",
     "triton",
+    "llvmlite",
     "diffusers",
     "transformers",
     "comfy-kitchen",

@@ -19,7 +19,7 @@ Kernel = Callable[[Sequence[Any], Sequence[int]], object]
 Only for an op with a composite form may it decline, by returning NotImplemented.
 """
 
-NAMES = ("triton", "reference")  # in order of preference
+NAMES = ("triton", "cpu", "reference")  # in order of preference
 
 
 def decline(tensors: Sequence[Any], addresses: Sequence[int]) -> object:

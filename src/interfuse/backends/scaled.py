@@ -1,4 +1,4 @@
-"""Which formats a GPU can multiply as they are, and torch's matmul for them."""
+"""Which formats a device can multiply as they are, and torch's matmul for them."""
 
 from functools import cache
 from typing import Any
@@ -9,20 +9,25 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from interfuse import backends
 from interfuse.backends.triton import has_hopper_kernels, target_name
-from interfuse.formats import FORMATS
+from interfuse.formats import FORMATS, MAX_ROW_WIDTH
 
 Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tensor scale
 
+DECODED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8")  # which the CPU's matmul can read as they are
+
+_INT8_FORMATS = frozenset(name for name, format in FORMATS.items() if format.element == "int8")
 _DEPTH_MULTIPLES = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}
 
 
 @cache
 def _native_formats(device: torch.device) -> frozenset[str]:
+    if device.type == "cpu" and backends.choose(device) == "cpu":
+        return _INT8_FORMATS
     if device.type != "cuda" or backends.choose(device) != "triton":
         return frozenset()
     target = target_name(device)
     arch = int(target[3:]) if target.startswith("sm_") else 0
-    names = {name for name, format in FORMATS.items() if format.element == "int8"}
+    names = set(_INT8_FORMATS)
     if arch >= 89 or target in ("gfx950", "gfx1201"):  # gfx942 has another kind of FP8
         names |= {"fp8", "fp8_tensor"}
     if arch == 90 and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9):
@@ -41,14 +46,21 @@ def fuses_swiglu(device: torch.device) -> bool:
     return device.type == "cuda" and has_format("fp8", device) and has_hopper_kernels(target_name(device))
 
 
+def decodes_in_matmul(format: str, device: torch.device) -> bool:
+    """Whether a weight can meet plain activations without being expanded first."""
+    return format in DECODED_FORMATS and device.type == "cpu" and backends.choose(device) == "cpu"
+
+
 # What torch.compiler.assume_constant_result does, without its second of imports.
-has_format._dynamo_marked_constant = fuses_swiglu._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _question in (has_format, fuses_swiglu, decodes_in_matmul):
+    _question._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def multiplies_natively(format: str, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a weight `[rows, depth]` is worth quantizing the activations for. Otherwise it is expanded."""
-    multiple = _DEPTH_MULTIPLES.get(format, 16)
-    return has_format(format, device) and dtype != torch.float32 and rows % 16 == 0 and depth % multiple == 0
+    """Whether a weight `[rows, depth]` is worth quantizing the activations for."""
+    fits = rows % 16 == 0 and depth % _DEPTH_MULTIPLES.get(format, 16) == 0
+    fits = depth <= MAX_ROW_WIDTH and (fits or (device.type == "cpu" and format in _INT8_FORMATS))
+    return has_format(format, device) and dtype != torch.float32 and fits
 
 
 def torch_serves(format: str, x: Tensor, weight: Tensor) -> bool:

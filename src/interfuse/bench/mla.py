@@ -1,22 +1,27 @@
 """The MLA benchmark: DeepSeek-R1's projection beside PyTorch's routes for each format."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import interfuse as fuse
+from interfuse import backends
 from interfuse.bench import formulas
-from interfuse.bench.results import COMPILED, EAGER, OURS, Measurement, Result
+from interfuse.bench.cpu_ceilings import ceilings
+from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
 from interfuse.bench.timing import Call, device_time, input_sets
 from interfuse.bench.turns import interleaved_times
 
 BF16, EPS, BLOCK, POSITIONS = torch.bfloat16, 1e-6, 128, 4096
+ROTATED_FLOPS = 2e10  # beyond which a CPU reads the weights again for each run of tokens anyway
 TOKENS = (1, 4, 16, 128, 2048)
+FROZEN = f"{COMPILED}, max-autotune and freezing"
 MODES = ("bf16", "int8", "fp8")
 
 
@@ -41,6 +46,9 @@ class Weights(NamedTuple):
     @property
     def matrices(self) -> list[Tensor]:
         return [self.qkv_a[0], self.q_b[0], self.w_kc]
+
+
+Bind = Callable[[Sequence[Weights]], list[Call]]
 
 
 def _stored(weight: Tensor, mode: str) -> tuple[Tensor, Any]:
@@ -108,20 +116,53 @@ def projection(weights: Weights) -> fuse.nn.MLAProjection:
     return fuse.nn.MLAProjection(held(*weights.qkv_a), held(*weights.q_b), *weights[2:], eps=EPS)
 
 
-def _contenders(mode: str, x: Tensor, positions: Tensor, cache: Tensor) -> dict[str, Callable[[Weights], Call]]:
+class _Constants(nn.Module):
+    """Every copy of the weights in one graph, since freezing compiles them into it."""
+
+    def __init__(self, matmul: Any, copies: Sequence[Weights]) -> None:
+        super().__init__()
+        self.matmul, self.scaled = matmul, copies[0].q_b[1] is not None
+        held = ([t for t in tree_leaves(weights) if t is not None] for weights in copies)
+        self.copies = nn.ModuleList(nn.ParameterList(nn.Parameter(t, False) for t in own) for own in held)
+
+    def forward(self, x: Tensor, *inputs: Tensor) -> list[tuple[Tensor, Tensor]]:
+        results = []
+        for own in self.copies:
+            t = list(own)  # type: ignore[call-overload]
+            matrices = ((t[0], t[1]), (t[2], t[3])) if self.scaled else ((t[0], None), (t[1], None))
+            results.append(formula(self.matmul, Weights(*matrices, *t[-3:]), x, *inputs))
+        return results
+
+
+def _frozen(matmul: Any, inputs: Sequence[Tensor], copies: Sequence[Weights]) -> list[Call]:
+    options: Any = {"max_autotune": True, "freezing": True}
+    with torch._inductor.config.patch(options):  # tracing has to know of freezing too
+        call = partial(torch.compile(_Constants(matmul, copies).eval(), fullgraph=True, dynamic=False), *inputs)
+        call()
+    return [lambda: call()[0]]
+
+
+def _contenders(mode: str, x: Tensor, positions: Tensor, cache: Tensor) -> dict[str, Bind]:
     table, inputs = fuse.RopeTable.from_cache(cache), (x, positions, cache)
 
-    def bind(function: Any, matmul: Any) -> Callable[[Weights], Call]:
-        return lambda weights: partial(function, matmul, weights, *inputs)
+    def each(function: Any, matmul: Any) -> Bind:
+        return lambda copies: [partial(function, matmul, weights, *inputs) for weights in copies]
 
-    matmul, compiled = _int_mm if mode == "int8" else _expanded, torch.compile(formula, fullgraph=True, dynamic=False)
-    contenders: dict[str, Callable[[Weights], Call]] = {
-        OURS: lambda weights: partial(projection(weights), x, positions, table),
-        EAGER: bind(formula, matmul),
-        COMPILED: bind(compiled, matmul),
-    }
-    if mode == "int8" and not x.is_cuda:
-        contenders[f"{EAGER}, _weight_int8pack_mm"] = bind(formula, _int8pack_mm)
+    def in_fp32(copies: Sequence[Weights]) -> list[Call]:
+        wide = tree_map_only(Tensor, Tensor.float, (copies, x))
+        return [partial(formula, _expanded, weights, wide[1], positions, cache) for weights in wide[0]]
+
+    matmuls = {"": _int_mm if mode == "int8" else _expanded}
+    if mode == "int8" and x.is_cpu:
+        matmuls[", _weight_int8pack_mm"] = _int8pack_mm
+    contenders: dict[str, Bind] = {OURS: lambda copies: [partial(projection(w), x, positions, table) for w in copies]}
+    for label, matmul in matmuls.items():
+        contenders[EAGER + label] = each(formula, matmul)
+        contenders[COMPILED + label] = each(torch.compile(formula, fullgraph=True, dynamic=False), matmul)
+        if x.is_cpu:
+            contenders[FROZEN + label] = partial(_frozen, matmul, inputs)
+    if mode == "bf16" and x.is_cpu:  # twice the memory, but the BLAS is faster where the CPU has no bf16
+        contenders[f"{EAGER}, fp32"] = in_fp32
     return contenders
 
 
@@ -141,15 +182,17 @@ def run(
         x, positions = torch.randn(tokens, sizes.hidden, dtype=BF16), torch.randint(POSITIONS, (tokens,))
     cache = torch.cat((table.cos, table.sin), -1)
     size, flops = sum(m.nbytes for m in weights.matrices), 2 * tokens * sum(m.numel() for m in weights.matrices)
-    copies = [weights, *(_copy(weights) for _ in range(input_sets(size, device) - 1))]
+    count = input_sets(size, device) if flops < ROTATED_FLOPS or device.type != "cpu" else 1
+    copies = [weights, *(tree_map_only(Tensor, torch.clone, weights) for _ in range(count - 1))]
     exact = formula(_expanded, weights, x.double(), positions, cache.double()) if accuracy else None
 
-    result, calls = Result(name, size, flops), {}
+    result = Result(name, size, flops)
+    calls: dict[str, Sequence[Call]] = {}
     for contender, bind in _contenders(mode, x, positions, cache).items():
         if contender.partition(",")[0] in skip:
             continue
         try:
-            bound = [bind(copy) for copy in copies]
+            bound = bind(copies)
             outputs = bound[0]()
         except Exception as error:
             if contender == OURS:
@@ -158,14 +201,12 @@ def run(
             continue
         calls[contender] = bound
         result.contenders[contender] = Measurement(**({} if exact is None else _errors(outputs, exact)))  # type: ignore[arg-type]
+    if device.type == "cpu" and backends.choose(device) == "cpu" and CEILING not in skip:
+        calls |= ceilings(size, input_sets(size, device), flops)
     times = interleaved_times(calls) if device.type == "cpu" else {c: device_time(calls[c], device) for c in calls}
     for contender, seconds in times.items():
-        result.contenders[contender].seconds = seconds
+        result.contenders.setdefault(contender, Measurement()).seconds = seconds / (count if FROZEN in contender else 1)
     return result
-
-
-def _copy(weights: Weights) -> Weights:
-    return tree_map_only(Tensor, torch.clone, weights)
 
 
 def jobs(

@@ -27,7 +27,7 @@ _library = torch.library.Library("interfuse", "DEF")
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's ops on one back end, "reference" or "triton". Where it cannot serve, they raise."""
+    """Run this thread's ops on one back end, "triton", "cpu" or "reference". Where it cannot serve, they raise."""
     if name not in backends.NAMES:
         raise ValueError(f"the back end must be one of {', '.join(map(repr, backends.NAMES))}, got {name!r}")
     token = _forced.set(name)
@@ -129,7 +129,7 @@ class Op:
         backend = backends.choose(tensors[0].device, _forced.get())
         if not any(result is not None and result.numel() for result in tensors[len(self.inputs) :]):
             return lambda tensors, addresses: None
-        kernel, composite = backends.plan(backend, self.name, *tensors, *options), self.composite
+        kernel, composite = self._backend_kernel(backend, tensors, options), self.composite
         if composite is None:
             return kernel
 
@@ -138,6 +138,9 @@ class Op:
                 composite(*tensors, *options)
 
         return kernel_or_composite
+
+    def _backend_kernel(self, backend: str, tensors: Tensors, options: Options) -> backends.Kernel:
+        return backends.plan(backend, self.name, *tensors, *options)
 
     def _prepare(self, tensors: Tensors, options: Options) -> tuple[tuple[Output | None, ...], Tensors]:
         """Check everything but addresses, and allocate the outputs that were not given."""

@@ -74,6 +74,8 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     shape, strides = tuple(like.shape), like.stride()
     if like.is_cuda and torch.cuda.device_count() == 1:  # it can only serve the current GPU
         return partial(_helpers._empty_strided_cuda, shape, strides, like.dtype)
+    if like.is_cpu:
+        return partial(_helpers._empty_strided_cpu, shape, strides, like.dtype)
     return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
 
 

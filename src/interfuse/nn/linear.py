@@ -27,7 +27,7 @@ class Linear(nn.Linear):
 
     Args:
         input_scale: a calibrated tensor scale for NVFP4 activations, which saves the pass that would find one.
-        weight_only: leave the activations alone, even where the GPU could multiply the format.
+        weight_only: leave the activations alone, even where the device could multiply the format.
     """
 
     scales: Tensor | None
@@ -79,13 +79,11 @@ class Linear(nn.Linear):
 
     def forward(self, x: Any, **stages: Any) -> Tensor:  # type: ignore[override]
         """x is a tensor or a `Quantized`; `stages` are the keywords of `interfuse.linear`."""
-        weight: Any = self.weight
-        if self.weight_only:
-            weight = weight.dequantize(x.dtype)
-        elif self.format == "nvfp4" and isinstance(x, Tensor) and self.wanted_input(x.dtype)[1] is not None:
+        if self.format == "nvfp4" and isinstance(x, Tensor) and self.wanted_input(x.dtype)[1] is not None:
             x = quantize(x, "nvfp4", tensor_scale=self.input_scale)
-        bias = self.bias
-        return linear(x, weight, bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype), **stages)
+        bias: Any = self._parameters["bias"]
+        bias = bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype)
+        return linear(x, self.weight, bias, weight_only=self.weight_only, **stages)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         """Scales move with the module, but a cast would round them."""

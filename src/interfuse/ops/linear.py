@@ -10,13 +10,14 @@ from torch import Tensor
 from interfuse.backends import scaled
 from interfuse.backends.layout import as_matrix
 from interfuse.dispatch import Op, Output
-from interfuse.formats import FORMATS, MAX_ROW_WIDTH
+from interfuse.formats import FORMATS
 from interfuse.ops.activation import KINDS, quantize
 from interfuse.ops.activation import activation as activate
 from interfuse.ops.adaln import gated_residual
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 from interfuse.ops.quantized import Quantized, check_storage
 from interfuse.ops.rows import Rows, check_rows, join_rows, split_rows
+from interfuse.ops.weight_only import weight_only_linear
 
 _FP8 = ("fp8", "fp8_tensor")  # these two can be multiplied with each other
 
@@ -32,6 +33,7 @@ def linear(
     gate: Tensor | None = None,
     rows: Rows = None,
     saturate: bool = False,
+    weight_only: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`residual + gate * act(x @ weight.T + bias)` in the dtype of x. Every stage after the product is optional.
@@ -41,19 +43,29 @@ def linear(
 
     Args:
         x: `[..., K]`. If the device can multiply the weight's format, x is quantized to match unless it already is.
-            If it cannot, the weight is expanded for this call and x is left as it is.
+            If it cannot, x is left as it is and the weight is decoded for this call.
         weight, bias: `[N, K]` and `[N]`.
         activation: a `kind` of `interfuse.activation`, or "swiglu": `silu(first half) * second half`, N/2 wide.
         up_first: for "swiglu", the halves come in the other order.
         residual, gate, rows, saturate: as x and the rest in `gated_residual`.
+        weight_only: leave x as it is on every device.
         out: where to write. It may be the residual, or a slice of a larger buffer.
     """
     index, segments = split_rows(rows)
     if isinstance(weight, Quantized) or isinstance(x, Quantized):
-        x, weight = _matching(x, weight)
+        x, weight = _matching(x, weight, weight_only)
     if isinstance(weight, Quantized) and isinstance(x, Quantized):
         scales = x.scales, x.tensor_scale, weight.scales, weight.tensor_scale
         tensors, format = (x.codes, weight.codes, bias, residual, gate, index, *scales, out), weight.format
+    elif isinstance(weight, Quantized):
+        if activation is None and residual is None and gate is None and rows is None and not saturate:
+            return weight_only_linear(x, weight, bias, out)
+        product = weight_only_linear(x, weight, bias)
+        _check_epilogue(product.shape, product.dtype, residual, gate, index, segments, activation, saturate)
+        return epilogue(
+            product, activation=activation, up_first=up_first, residual=residual, gate=gate, rows=rows,
+            saturate=saturate, out=out,
+        )  # fmt: skip
     else:
         tensors, format = (x, weight, bias, residual, gate, index, None, None, None, None, out), None
     return _OP.run(tensors, (segments, activation, up_first, saturate, format, getattr(x, "dtype", None)))[0]
@@ -61,7 +73,7 @@ def linear(
 
 def input_format(format: str, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> str | None:
     """The format in which activations of `dtype` best meet such a weight, or None if they should stay as they are."""
-    if shape[1] > MAX_ROW_WIDTH or not scaled.multiplies_natively(format, shape[0], shape[1], dtype, device):
+    if not scaled.multiplies_natively(format, shape[0], shape[1], dtype, device):
         return None
     return "fp8" if format in _FP8 else format  # a scale per row takes one pass, and is closer
 
@@ -74,12 +86,11 @@ def _check_depth(x: Any, weight: Any) -> None:
         raise ValueError(f"weight must be [N, K] for x [..., K], got {tuple(weight.shape)} for {tuple(x.shape)}")
 
 
-def _matching(x: Any, weight: Any) -> tuple[Any, Any]:
-    """Both operands quantized alike, or both plain."""
+def _matching(x: Any, weight: Any, weight_only: bool) -> tuple[Any, Any]:
+    """Both operands quantized alike, or both plain, or a weight that the matmul decodes."""
     _check_depth(x, weight)
-    format = (
-        input_format(weight.format, weight.shape, weight.device, x.dtype) if isinstance(weight, Quantized) else None
-    )
+    meets = isinstance(weight, Quantized) and not weight_only
+    format = input_format(weight.format, weight.shape, weight.device, x.dtype) if meets else None
     if isinstance(x, Quantized):
         if format is not None and (x.format == weight.format or (x.format in _FP8 and format in _FP8)):
             return x, weight
@@ -87,7 +98,8 @@ def _matching(x: Any, weight: Any) -> tuple[Any, Any]:
     if format is not None:
         return quantize(x, format), weight
     check_dtype("x", x)
-    return x, weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
+    expands = isinstance(weight, Quantized) and not scaled.decodes_in_matmul(weight.format, weight.device)
+    return x, weight.dequantize(x.dtype) if expands else weight
 
 
 def epilogue(
@@ -201,17 +213,28 @@ def _check(
             operand = _operand(format, storage[0], storage[1], storage[2], dtype)
             check_storage(name, operand.format, operand.shape, *storage)
     check_dtype("bias", bias, (dtype,))
-    check_dtype("residual", residual, (dtype,))
     check_shape("bias", bias, weight.shape[:1], "one per row of weight")
+    shape = _check_epilogue(
+        (*x.shape[:-1], weight.shape[0]), dtype, residual, gate, rows, segments, activation, saturate
+    )
+    return (Output(x, shape, ("residual",), dtype),)
+
+
+def _check_epilogue(
+    product: Sequence[int], dtype: torch.dtype, residual: Tensor | None, gate: Tensor | None, rows: Tensor | None,
+    segments: tuple[int, ...] | None, activation: str | None, saturate: bool,
+) -> tuple[int, ...]:  # fmt: skip
+    """Returns the shape of the result."""
+    check_dtype("residual", residual, (dtype,))
     check_choice("activation", activation, (*KINDS, "swiglu", None))
-    if activation == "swiglu" and weight.shape[0] % 2:
-        raise ValueError(f"for swiglu, weight must have an even number of rows, got {weight.shape[0]}")
-    shape = (*x.shape[:-1], weight.shape[0] // 2 if activation == "swiglu" else weight.shape[0])
+    if activation == "swiglu" and product[-1] % 2:
+        raise ValueError(f"for swiglu, weight must have an even number of rows, got {product[-1]}")
+    shape = (*product[:-1], product[-1] // 2 if activation == "swiglu" else product[-1])
     if residual is None and (gate is not None or saturate):
         raise ValueError("gate and saturate apply to a residual, but residual is None")
     check_shape("residual", residual, shape, "that of the result")
     check_rows(shape, {"gate": gate}, rows, segments)
-    return (Output(x, shape, ("residual",), dtype),)
+    return shape
 
 
 _OP = Op(

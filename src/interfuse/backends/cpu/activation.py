@@ -1,0 +1,102 @@
+"""Plain and gated activations."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from interfuse.backends.cpu.codes import Store, plan_store, streamed_scales
+from interfuse.backends.cpu.memory import Width, cheapest_ways
+from interfuse.backends.cpu.operands import Operand, Thread, token_layout
+from interfuse.backends.cpu.program import Program, planner
+from interfuse.backends.cpu.vectors import F32, I32, Value, fma, maximum, minimum, where
+
+LANES = 16
+PIECE = 4096  # columns, into which a lone row is cut so that threads can share it
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, with the bias of an exponent
+_LOG2_E = 1 / math.log(2)
+
+# 2**x on [-1/2, 1/2], interpolated at Chebyshev nodes, to 2e-9. The highest power comes first.
+_EXP2 = (1.5461445e-4, 1.3400428e-3, 9.6180567e-3, 5.5503272e-2, 0.24022651, 0.69314721, 1.0)
+# Formula 7.1.26 of Abramowitz and Stegun: erfc(z) is exp(-z**2) times this in 1 / (1 + p z), to 1.5e-7.
+_ERFC, _ERFC_P = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0), 0.3275911
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result: Any = coefficients[0]
+    for coefficient in coefficients[1:]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _exp2(x: Value) -> Value:
+    """Zero and infinity beyond the normal numbers."""
+    x = maximum(minimum(x, 128), -127)
+    shifted = x + _ROUNDER
+    return _polynomial(x - (shifted - _ROUNDER), _EXP2) * (shifted.view(I32) << 23).view(F32)
+
+
+def _gelu(x: Value) -> Value:
+    tail = _polynomial(1 / fma(abs(x), _ERFC_P * 0.5**0.5, 1), _ERFC) * _exp2(fma(x * x, -_LOG2_E / 2, -1))
+    return x * where(x < 0, tail, 1 - tail)
+
+
+def _gelu_tanh(x: Value) -> Value:
+    slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
+    return x / (1 + _exp2(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+FUNCTIONS: dict[str | None, Callable[[Value], Value]] = {
+    None: lambda x: x,
+    "sigmoid": lambda x: 1 / (1 + _exp2(x * -_LOG2_E)),
+    "silu": lambda x: x / (1 + _exp2(x * -_LOG2_E)),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+
+
+def activation_kernel(
+    thread: Thread, x: Operand, up: Any, prefix: Any, store: Store, sizes: tuple[Value, ...], width: Width,
+    prefix_width: Any, kind: str | None,
+) -> None:  # fmt: skip
+    """out = cat([prefix, act(x) * up], -1)"""
+    for at, token in thread.tokens(sizes):
+        rows = [operand and operand.at(*at) for operand in (x, up, prefix)]
+        with store.row(at, token) as out:
+            if prefix is not None:
+                for span in prefix_width.spans():
+                    out.store(span, rows[2].load(span))
+                out = out.onward(prefix_width.size)
+            for span in width.spans():
+                y = FUNCTIONS[kind](rows[0].load(span))
+                out.store(span, y if up is None else y * rows[1].load(span))
+
+
+def add_steps(
+    program: Program, x: Tensor, up: Tensor | None, prefix: Tensor | None, tensor_scale: Tensor | None,
+    out: Tensor | None, scales: Tensor | None, kind: str | None, format: str | None,
+) -> None:  # fmt: skip
+    shape = x.shape if up is None else np.broadcast_shapes(x.shape, up.shape)
+    if format is None and prefix is None and out is not None and out.numel() == shape[-1] >= 2 * PIECE:
+        whole, rows = shape[-1] // PIECE * PIECE, [t if t is None else t.expand(shape).view(-1) for t in (x, up, out)]
+        for part, width in ((slice(whole), PIECE), (slice(whole, None), shape[-1] - whole)):
+            if width:
+                x, up, out = (t if t is None else t[part].view(-1, width) for t in rows)  # type: ignore[assignment]
+                add_steps(program, x, up, None, None, out, None, kind, None)
+        return
+    streams = {"x": x, "up": up, "prefix": prefix, "out": out, "scales": streamed_scales(scales, format)}
+    sizes, operands = token_layout(shape, streams)
+    ways, before = 1 if format else cheapest_ways(x.dtype), 0 if prefix is None else prefix.shape[-1]
+    store = plan_store(
+        program, operands.pop("out"), operands.pop("scales"), scales, tensor_scale, format, x.dtype, before + shape[-1]
+    )
+    program.add(
+        activation_kernel, math.prod(sizes) * (before + 2 * shape[-1]), **operands, store=store, sizes=sizes,
+        width=Width.of(shape[-1], LANES, ways), prefix_width=None if prefix is None else Width.of(before, LANES, ways),
+        kind=kind,
+    )  # fmt: skip
+
+
+plan = planner(add_steps)
