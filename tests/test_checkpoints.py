@@ -153,6 +153,8 @@ def test_a_quantized_model_from_save_pretrained_loads(name, format, tmp_path):
     model, inputs = build(name)
     fuse.accelerate(model, quantize=format)
     model.save_pretrained(tmp_path, max_shard_size="100KB")
+    with pytest.raises((ValueError, RuntimeError), match=r"mismatch|expected shape"):  # and never makes up the weights
+        type(model).from_pretrained(tmp_path)
     twin = empty_twin(model)
     fuse.load_checkpoint(twin, tmp_path)
     fuse.accelerate(twin)

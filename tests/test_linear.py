@@ -124,13 +124,32 @@ def test_a_quantized_weight(format, dtype, monkeypatch, backend):
     seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
     assert out.dtype == dtype and torch.equal(out[0, 1], bias)
     assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))
-    if meets is None and backend == "cpu" and scaled.decodes_in_matmul(format, packed.device):  # nothing is rounded
+    if meets is None and backend == "cpu" and scaled.decoded_tokens(format, packed.device) > 74:  # nothing is rounded
         assert_rounded(out, exact(x, packed.dequantize(torch.float32), bias))
     elif meets is None:  # no loss beyond the weight's
         assert torch.equal(out, fuse.linear(x, packed.dequantize(), bias))
     given = fuse.quantize(x, format)
     assert_product(fuse.linear(given, packed), exact(given.dequantize(torch.float32), packed.dequantize(torch.float32)))
     assert torch.equal(fuse.linear(given, weight), fuse.linear(given.dequantize(), weight))
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS])
+@pytest.mark.parametrize(("tokens", "depth"), [((), 768), ((3, 1), 2304), ((1,), 40)])
+def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend, monkeypatch):
+    if format and depth % max(FORMATS[format].rotation, 1):
+        pytest.skip("the rotation does not divide this width")
+    if backend == "triton":
+        monkeypatch.setattr(scaled, "decoded_tokens", lambda format, device: 4)
+    values, weight, bias = operands(torch.bfloat16, (*tokens, depth), 37)
+    x, weight = (
+        guarded(values.shape, values.dtype, 8)[0].copy_(values),
+        fuse.quantize(weight, format) if format else weight,
+    )
+    expected = exact(x, weight.dequantize(torch.float32) if format else weight, bias)
+    out, assert_intact = guarded(expected.shape, x.dtype)
+    fuse.linear(x, weight, bias, weight_only=True, out=out)
+    assert_rounded(out, expected, noise=2e-6 if backend == "triton" and len(tokens) < 2 else 8e-3)
+    assert_intact()
 
 
 @pytest.mark.parametrize(

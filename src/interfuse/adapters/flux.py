@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.nn.pieces import feeding
+from interfuse.nn.pieces import feeding, project
 from interfuse.nn.stream import Stream, needs, norm_and_rotate
 
 Rotary = tuple[Tensor, Tensor] | None
 
 
 def modulation(norm: Any, temb: Tensor, parts: int) -> tuple[Tensor, ...]:
-    return norm.linear(norm.silu(temb))[:, None].chunk(parts, -1)
+    return project(norm.linear, norm.silu(temb))[:, None].chunk(parts, -1)
 
 
 def side(stream: Stream, tables: Any, first: Any, second: Any, ff: Any, clips: bool = False) -> joint.Side:

@@ -1,5 +1,6 @@
 """Which formats a device can multiply as they are, and torch's matmul for them."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -46,13 +47,14 @@ def fuses_swiglu(device: torch.device) -> bool:
     return device.type == "cuda" and has_format("fp8", device) and has_hopper_kernels(target_name(device))
 
 
-def decodes_in_matmul(format: str, device: torch.device) -> bool:
-    """Whether a weight can meet plain activations without being expanded first."""
-    return format in DECODED_FORMATS and device.type == "cpu" and backends.choose(device) == "cpu"
+def decoded_tokens(format: str, device: torch.device) -> float:
+    """How many plain tokens a weight can meet, faster than if it were expanded first."""
+    backend = backends.choose(device)
+    return math.inf if backend == "cpu" and format in DECODED_FORMATS else 4 if backend == "triton" else -1
 
 
 # What torch.compiler.assume_constant_result does, without its second of imports.
-for _question in (has_format, fuses_swiglu, decodes_in_matmul):
+for _question in (has_format, fuses_swiglu, decoded_tokens):
     _question._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 

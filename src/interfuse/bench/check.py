@@ -55,6 +55,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         "activation, gelu": partial(fuse.activation, narrow, kind="gelu"),
         "activation, gelu_tanh": partial(fuse.activation, x, kind="gelu_tanh"),
         "activation, sigmoid": partial(fuse.activation, narrow[..., :1], narrow, kind="sigmoid"),
+        "linear, one token": partial(fuse.linear, x[0, 0], x[1], narrow[0, :, 0]),
         "linear, swiglu": partial(fuse.linear, tokens, weight, randn(2 * width), activation="swiglu"),
         "linear, gated residual": partial(
             fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
@@ -65,12 +66,17 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     for format in CHECKED_FORMATS:
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
+        cases[f"linear, one token in {format}"] = partial(_decoding_linear, rotatable[0, 0], square, format)
         cases[f"linear in {format}"] = partial(_quantized_linear, rotatable, square, square[:, 0].clone(), format)
     return cases
 
 
 def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor, format: str) -> Tensor:
     return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
+
+
+def _decoding_linear(x: Tensor, weight: Tensor, format: str) -> Tensor:
+    return fuse.linear(x, fuse.quantize(weight, format), weight_only=True)
 
 
 def _flat(outputs: Any) -> Tensor:

@@ -61,6 +61,7 @@ def read(file: Checkpoint, name: str, shape: Shape) -> Layer:
     entry = json_tensor(file, f"{name}._extra_state")
     if entry.get("format") not in tuple(FORMATS):
         raise CheckpointError(f"{name} is in the format {entry.get('format')!r}, which is not supported")
+    file.unused.discard(f"{name}.weight")  # a state dict has a notice there
     format = FORMATS[entry["format"]]
     codes, scales = (
         part and expect(f"{name}.{key}", file[f"{name}.{key}"], (part.dtype,), part.shape)

@@ -71,7 +71,7 @@ class Op:
         self.plan_count = 0
         read = [f"Tensor? {name}" for name in inputs]
         written = [f"Tensor(a{slot}!)? {name}" for slot, name in enumerate(outputs)]
-        _library.define(f"{name}({', '.join([*read, *written, options])}) -> ()")
+        _library.define(f"{name}({', '.join([*read, *written, options]).rstrip(', ')}) -> ()")
         _library.impl(name, self._run_registered, "CompositeExplicitAutograd")
         torch.library.register_fake(f"interfuse::{name}", lambda *arguments: None, lib=_library)
         self.registered = getattr(torch.ops.interfuse, name).default

@@ -16,6 +16,10 @@ from interfuse.ops.quantized import Quantized, check_storage
 _SCALES = ("scales", "tensor_scale", "input_scale")
 
 
+def _text(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+
 def _parse(extra_state: Tensor) -> dict[str, Any]:
     return json.loads(bytes(extra_state.byte().tolist()))
 
@@ -96,17 +100,23 @@ class Linear(nn.Linear):
 
     def get_extra_state(self) -> Tensor:
         """What the codes mean, as JSON in a tensor, so that whatever saves a state dict saves this too."""
-        text = json.dumps({"format": self.format, "weight_only": self.weight_only})
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        return _text(json.dumps({"format": self.format, "weight_only": self.weight_only}))
 
     def set_extra_state(self, state: Tensor) -> None:
         self.weight_only = _parse(state)["weight_only"]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """A loader that knows no formats would make up a missing weight, but it refuses one of the wrong shape."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = _text("quantized; read this file with interfuse.load_checkpoint")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         # Formats can share their shapes, so nothing else would notice. Checked before anything is overwritten.
         stored = state_dict.get(f"{prefix}_extra_state")
         if stored is not None and (format := _parse(stored)["format"]) != self.format:
             raise ValueError(f"{prefix}codes is {format} in the state dict and {self.format} in the model")
+        if stored is not None:
+            state_dict.pop(f"{prefix}weight", None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
 """A matmul, plain or quantized, with the work that follows it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,8 +99,9 @@ def _matching(x: Any, weight: Any, weight_only: bool) -> tuple[Any, Any]:
     if format is not None:
         return quantize(x, format), weight
     check_dtype("x", x)
-    expands = isinstance(weight, Quantized) and not scaled.decodes_in_matmul(weight.format, weight.device)
-    return x, weight.dequantize(x.dtype) if expands else weight
+    if isinstance(weight, Quantized) and math.prod(x.shape[:-1]) > scaled.decoded_tokens(weight.format, weight.device):
+        return x, weight.dequantize(x.dtype)
+    return x, weight
 
 
 def epilogue(
@@ -178,17 +180,16 @@ def _composite(
 ) -> None:  # fmt: skip
     fits_in_out = activation != "swiglu" and (residual is None or residual.data_ptr() != out.data_ptr())
     product = out if fits_in_out else out.new_empty(*x.shape[:-1], len(weight))
-    if format is None:
-        _matmul(x, weight, bias, product)
-    else:
+    operands: Any = (x, weight)
+    if format is not None:
         operands = (
             _operand(format, x, x_scales, x_tensor_scale, dtype),
             _operand(format, weight, weight_scales, weight_tensor_scale, dtype),
         )
-        if activation is None and residual is None:
-            _quantized_matmul(*operands, bias, product)
-        else:  # the back end may yet take the product alone
-            linear(*operands, bias, out=product)
+    if activation is not None or residual is not None:  # the back end may yet take the product alone
+        linear(operands[0], operands[1], bias, out=product)
+    else:
+        (_matmul if format is None else _quantized_matmul)(operands[0], operands[1], bias, product)
     epilogue(
         product, activation=activation, up_first=up_first, residual=residual, gate=gate,
         rows=join_rows(index, segments), saturate=saturate, out=out,

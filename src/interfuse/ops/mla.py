@@ -1,7 +1,8 @@
 """The q and kv projection of multi-head latent attention, with the key's up-projection absorbed into q."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from interfuse.formats import FORMATS
 from interfuse.ops.activation import quantize
 from interfuse.ops.adaln import adaln
 from interfuse.ops.checks import check_choice, check_dtype, check_norm_numbers, check_shape, check_token_index
+from interfuse.ops.head_linear import head_linear
 from interfuse.ops.linear import input_format, linear
 from interfuse.ops.quantized import Quantized, check_storage
 from interfuse.ops.rope import MAX_NORM_WIDTH, rms_rope, rope
@@ -62,18 +64,38 @@ def project_in_stages(
     tokens = x if x_format is None else quantize(x, x_format)
     low = x.new_empty(len(x), len(q_norm) + rank + rotary)
     for weight, part in zip(first, low.split([weight.shape[0] for weight in first], 1), strict=True):
-        linear(tokens, weight, out=part)
+        linear(tokens, weight, weight_only=x_format is None, out=part)
     q_latent, kv_latent, k_rotary = low.split([len(q_norm), rank, rotary], 1)
 
-    normed = _normalize(q_latent, kv_latent, q_norm, kv_norm, eps, _input_format(q_b, x), k[:, 0, :rank])
-    q_heads = linear(normed, q_b).unflatten(1, (heads, plain + rotary))
+    q_format = _input_format(q_b, x)
+    normed = _normalize(q_latent, kv_latent, q_norm, kv_norm, eps, q_format, k[:, 0, :rank])
+    q_heads = linear(normed, q_b, weight_only=q_format is None).unflatten(1, (heads, plain + rotary))
     turned = q[None, :, :, rank:], k[None, :, :, rank:]
-    rope(q_heads[None, :, :, plain:], k_rotary[None, :, None], table, positions=positions, out=turned)
-    torch.bmm(q_heads[..., :plain].transpose(0, 1), w_kc.mT, out=q[..., :rank].transpose(0, 1))
+    _side_by_side(
+        partial(head_linear, q_heads[..., :plain], w_kc, out=q[..., :rank]),
+        partial(rope, q_heads[None, :, :, plain:], k_rotary[None, :, None], table, positions=positions, out=turned),
+        x,
+    )
+
+
+def _side_by_side(main: Callable[[], object], other: Callable[[], object], x: Tensor) -> None:
+    """As two branches of a CUDA graph. Outside one, a second stream would cost the host more than it saves."""
+    if not x.is_cuda or not torch.cuda.is_current_stream_capturing():
+        other()
+        main()
+        return
+    stream, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    side.wait_stream(stream)
+    main()
+    with side:
+        other()
+    stream.wait_stream(side)
 
 
 def _input_format(weight: Weight, x: Tensor) -> str | None:
-    return input_format(weight.format, weight.shape, x.device, x.dtype) if isinstance(weight, Quantized) else None
+    """FP8 weights meet activations of 16 bits."""
+    meets = isinstance(weight, Quantized) and weight.format == "int8"
+    return input_format("int8", weight.shape, x.device, x.dtype) if meets else None
 
 
 def _normalize(q: Tensor, kv: Tensor, q_norm: Tensor, kv_norm: Tensor, eps: float, format: Any, v: Tensor) -> Any:
@@ -100,8 +122,7 @@ def _composite(
     def weight(codes: Tensor, scales: Tensor) -> Weight:
         if format is None:
             return codes
-        held = Quantized(format, tuple(codes.shape), x.dtype, codes, scales_by_row(scales, len(codes)))
-        return held if format == "int8" else held.dequantize()  # FP8 meets activations of 16 bits
+        return Quantized(format, tuple(codes.shape), x.dtype, codes, scales_by_row(scales, len(codes)))
 
     first = [weight(q_a, q_a_scales)] + ([] if kv_a is None else [weight(kv_a, kv_a_scales)])
     project_in_stages(

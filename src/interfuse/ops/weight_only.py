@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interfuse.backends.scaled import DECODED_FORMATS
 from interfuse.dispatch import Op, Output
+from interfuse.formats import FORMATS
 from interfuse.ops.checks import check_choice, check_dtype, check_shape
 from interfuse.ops.quantized import Quantized, check_storage
 
@@ -18,7 +18,7 @@ def _composite(
     x: Tensor, codes: Tensor, scales: Tensor | None, tensor_scale: Tensor | None, bias: Tensor | None, out: Tensor,
     format: str,
 ) -> None:  # fmt: skip
-    weight = Quantized(format, tuple(codes.shape), x.dtype, codes, scales, tensor_scale).dequantize()
+    weight = Quantized(format, (len(codes), x.shape[-1]), x.dtype, codes, scales, tensor_scale).dequantize()
     with torch.autocast(x.device.type, enabled=False):
         out.copy_(F.linear(x, weight, bias))
 
@@ -26,7 +26,7 @@ def _composite(
 def _check(
     x: Tensor, codes: Tensor, scales: Tensor | None, tensor_scale: Tensor | None, bias: Tensor | None, format: str
 ) -> tuple[Output]:
-    check_choice("the format", format, DECODED_FORMATS)
+    check_choice("the format", format, tuple(FORMATS))
     check_dtype("x", x)
     check_dtype("bias", bias, (x.dtype,))
     check_storage("weight", format, (codes.shape[0], x.shape[-1]), codes, scales, tensor_scale)

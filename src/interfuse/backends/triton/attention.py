@@ -23,11 +23,11 @@ QUERIES = tl.constexpr(64)  # that a group of four warps takes
 
 
 @triton.jit
-def locate_work(sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
-    """A program's sample, head and first token; that token's row of codes; its head of k and that one's first tile."""
+def locate_work(number: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """A block's sample, head and first token; that token's row of codes; its head of k and that one's first tile."""
     length, heads, key_length, key_heads = reveal(sizes[0]), reveal(sizes[1]), reveal(sizes[2]), reveal(sizes[3])
     blocks = tl.cdiv(length, ROWS)
-    own, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+    own, first = number // blocks, number % blocks * ROWS
     shared = own // (heads // key_heads)
     row = own * tl.cdiv(length, TILE) * TILE + first
     return own // heads, own % heads, first, row, shared, shared * tl.cdiv(key_length, TILE)
@@ -65,7 +65,7 @@ def attention_kernel(
     counts: tl.tensor, out: tl.tensor, strides: tl.tuple, sizes: tl.tuple, DIM: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """FP8 tensor cores keep few bits of a sum, so each tile's product is added to the others' in fp32."""
-    work = locate_work(sizes, QUERIES)
+    work = locate_work(tl.program_id(0), sizes, QUERIES)
     query, key, column = tl.arange(0, QUERIES), tl.arange(0, TILE), tl.arange(0, DIM)
     take_turn()
     count, row = key_count(counts, work[0], reveal(sizes[2])), work[3].to(tl.int64) + query
@@ -117,14 +117,19 @@ def plan(
     quantize_values = launcher(
         attention_codes.values_kernel, k_tiles, device, warps, strides=v_strides, NATIVE_FP8=native, **keys
     )
-    function, rows, options, wrap = attention_kernel, QUERIES.value, {"num_warps": 4, "num_stages": 2}, tuple
+    result: dict[str, Any] = {"strides": own_strides(out), "sizes": conceal((length, heads, key_length, key_heads))}
     if choice == "hopper":
         hopper = import_module("interfuse.backends.triton.hopper_attention")
-        function, rows, options, wrap = hopper.attention_kernel, hopper.ROWS, launch.HOPPER_OPTIONS, hopper.describe
-    attend = launcher(
-        function, batch * heads * cdiv(length, rows), device, options, wrap,
-        strides=own_strides(out), sizes=conceal((length, heads, key_length, key_heads)), DIM=dim, NATIVE_FP8=native,
-    )  # fmt: skip
+        blocks = batch * heads * cdiv(length, hopper.ROWS)
+        attend = launcher(
+            hopper.attention_kernel, min(blocks, launch.processors(device)), device, launch.HOPPER_OPTIONS,
+            hopper.describe, **result, blocks=blocks,
+        )  # fmt: skip
+    else:
+        attend = launcher(
+            attention_kernel, batch * heads * cdiv(length, QUERIES.value), device, warps | {"num_stages": 2},
+            **result, DIM=dim, NATIVE_FP8=native,
+        )  # fmt: skip
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
         q, k, v, key_mask, out = tensors

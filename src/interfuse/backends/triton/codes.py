@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
@@ -105,10 +106,12 @@ def _to_e2m1(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """The fields are moved into an fp32, whose larger exponent bias a product then corrects."""
-    size = codes.to(tl.int32) & 0x7F
-    value = _float(size << 20 | (codes.to(tl.int32) & 0x80) << 24) * 2.0**120
-    return tl.where(size == 0x7F, float("nan"), value)
+    if cuda_capability_geq(8, 9):
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:  # the fields are moved into an fp32, whose larger exponent bias a product then corrects
+        size = codes.to(tl.int32) & 0x7F
+        value = _float(size << 20 | (codes.to(tl.int32) & 0x80) << 24) * 2.0**120
+        return tl.where(size == 0x7F, float("nan"), value)
 
 
 @triton.jit

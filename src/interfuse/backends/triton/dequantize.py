@@ -14,21 +14,17 @@ from interfuse.backends.triton.tiles import conceal, locate, store, take_turn, t
 from interfuse.formats import FORMATS
 
 
-@triton.jit(do_not_specialize=["count"])
-def dequantize_kernel(
-    codes: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
-    code_strides: tl.tuple, scale_strides: tl.tuple, out_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor,
-    FORMAT: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """out = code * (scale * tensor_scale), rotated back if it was rotated."""
-    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = token_numbers(tl.program_id(0) // BLOCKS, count, TOKENS)
-    at, live = token_tile(token, count, sizes, TOKENS > 1)
-    start = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK
-    columns = start + tl.arange(0, BLOCK)[None, :]
-    mask = (columns < WIDTH) & live
+@triton.jit
+def decode_tile(
+    codes: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, code_strides: tl.tuple, scale_strides: tl.tuple,
+    at: tl.tuple, token: tl.tensor, live: tl.tensor, start: tl.tensor, FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """code * (scale * tensor_scale) from column `start` on, rotated back if it was rotated.
 
-    take_turn()
+    A thread takes eight values, as it does of the 16-bit tensors beside them, or they would meet in shared memory.
+    """
+    columns = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)[None, :]
     scale = 1.0 if tensor_scale is None else tl.load(tensor_scale)
     GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
     if scales is not None:
@@ -44,17 +40,35 @@ def dequantize_kernel(
         scale = (stored * scale)[:, :, None]
 
     if FORMAT.element == "e2m1":
-        pairs = start // 2 + tl.arange(0, BLOCK // 2)[None, :]
+        pairs = start // 2 + tl.max_contiguous(tl.arange(0, BLOCK // 2), 4)[None, :]
         packed = tl.load(locate(codes, code_strides, at, pairs), (pairs < (WIDTH + 15) // 16 * 8) & live, other=0)
         x = from_e2m1(tl.interleave(packed, packed >> 4))
     else:
-        x = tl.load(locate(codes, code_strides, at, columns), mask, other=0)
+        x = tl.load(locate(codes, code_strides, at, columns), (columns < WIDTH) & live, other=0)
         x = from_e4m3(x) if FORMAT.element == "e4m3" else x.to(tl.float32)
     x = tl.reshape(tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP)) * scale, (TOKENS, BLOCK))
     if FORMAT.rotation > 0:
         x = rotate(x, FORMAT.rotation) * FORMAT.rotation
-    # A code may have been rounded up past the largest number.
-    store(out, out_strides, at, columns, mask, tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL))
+    return x
+
+
+@triton.jit(do_not_specialize=["count"])
+def dequantize_kernel(
+    codes: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
+    code_strides: tl.tuple, scale_strides: tl.tuple, out_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor,
+    FORMAT: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = token_numbers(tl.program_id(0) // BLOCKS, count, TOKENS)
+    at, live = token_tile(token, count, sizes, TOKENS > 1)
+    start = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    take_turn()
+    x = decode_tile(
+        codes, scales, tensor_scale, code_strides, scale_strides, at, token, live, start, FORMAT, WIDTH, TOKENS, BLOCK
+    )
+    x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)  # a code may have been rounded up past it
+    store(out, out_strides, at, columns, (columns < WIDTH) & live, x)
 
 
 def plan(

@@ -22,6 +22,7 @@ from interfuse.backends.triton import has_hopper_kernels, launch
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
 from interfuse.backends.triton.launch import cdiv, launcher
+from interfuse.backends.triton.matvec import matvec_launcher
 from interfuse.backends.triton.rows import modulated_layout, with_row
 from interfuse.backends.triton.tiles import conceal, take_turn, token_numbers, token_tile
 from interfuse.formats import FORMATS
@@ -166,6 +167,12 @@ def _library_fp8(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
     )  # fmt: skip
 
 
+def _one_token(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Kernel:
+    run = matvec_launcher(x.view(1, 1, -1), weight[:, None], None, bias, out.view(1, 1, -1), None)
+    used = itemgetter(0, 1, 8, 9, 2, 10)
+    return lambda tensors, addresses: run(used(tensors), used(addresses))
+
+
 def _scale_step(scales: Tensor | None) -> int | None:
     """From one row's scale to the next; 0 for a tensor scale, and None if there is no one step."""
     matrix = None if scales is None else as_matrix(scales)
@@ -182,6 +189,8 @@ def plan(
     width, depth, count = out.shape[-1], x.shape[-1], math.prod(out.shape[:-1])
     matrices = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
     steps = _scale_step(x_scales), _scale_step(weight_scales)
+    if count == 1 and depth and format is None and activation is None and residual is None:
+        return _one_token(x, weight, bias, out)
     if dtype.itemsize != 2 or depth == 0 or not all(map(_describable, matrices)) or None in steps:
         return decline
     if (bias is not None and not bias.is_contiguous()) or (format is not None and FORMATS[format].block):

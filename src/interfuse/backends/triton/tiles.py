@@ -49,8 +49,8 @@ def conceal(values: Iterable[int]) -> Ints:
 def take_turn() -> None:
     """Every kernel calls this before it touches memory, since from Hopper on it is launched while the last one ends."""
     if cuda_capability_geq(9):
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
