@@ -109,7 +109,7 @@ def test_registration_passes_opcheck(device):
     out = torch.empty_like(x)
     torch.library.opcheck(torch.ops.interfuse.activation, (x, None, None, None, out, None, "silu", None))
     torch.library.opcheck(
-        torch.ops.interfuse.adaln, (x, x, *[None] * 7, out, None, None, None, False, False, None, 0.0, 0.0, None)
+        torch.ops.interfuse.adaln, (x, x, *[None] * 8, out, *[None] * 4, False, False, None, 0.0, 0.0, None)
     )
     torch.library.opcheck(
         torch.ops.interfuse.rope, (x, None, table, table, *[None] * 4, out, None, "half", None, 0.0, 0.0)
