@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from interfuse.ops.checks import check_dtype, check_shape
-from interfuse.ops.mla import BLOCK, Weight, mla_projection
-from interfuse.ops.quantized import Quantized
+from interfuse.ops.mla import BLOCK, mla_projection
 from interfuse.ops.rope_table import RopeTable
 
 _MARK = "_interfuse_packed"
@@ -34,23 +33,11 @@ def qkv_proj_with_rope(
     if is_vnni and not torch.compiler.is_compiling():
         _check_packed(q_a_proj=q_a_proj_weight, q_b_proj=q_b_proj_weight, kv_a_proj=kv_a_proj_weight, w_kc=w_kc)
 
-    def held(name: str, weight: Tensor, scale: Tensor | None) -> Weight:
-        if not use_int8_w8a8 and not use_fp8_w8a16:
-            return weight
-        if scale is None:
-            raise ValueError(f"{name}_scale must be given for quantized weights, got None")
-        if use_int8_w8a8:
-            return Quantized("int8", weight.shape, hidden_states.dtype, weight, scale.reshape(-1, 1))
-        check_dtype(f"{name}_weight", weight, (torch.float8_e4m3fn,))
-        return Quantized("fp8_block", weight.shape, hidden_states.dtype, weight.view(torch.uint8), scale)
-
-    return mla_projection(
-        hidden_states, positions, RopeTable.from_cache(cos_sin_cache),
-        held("q_a_proj", q_a_proj_weight, q_a_proj_scale),
-        None if kv_a_proj_weight is None else held("kv_a_proj", kv_a_proj_weight, kv_a_proj_scale),
-        held("q_b_proj", q_b_proj_weight, q_b_proj_scale),
-        w_kc, q_a_layernorm_weight, kv_a_layernorm_weight, eps,
-    )  # fmt: skip
+    format = "int8" if use_int8_w8a8 else "fp8_block" if use_fp8_w8a16 else None
+    given = (q_a_proj_weight, q_a_proj_scale), (kv_a_proj_weight, kv_a_proj_scale), (q_b_proj_weight, q_b_proj_scale)
+    weights, scales = zip(*[_stored(weight, scale, format) for weight, scale in given], strict=True)
+    weights += w_kc, q_a_layernorm_weight, kv_a_layernorm_weight
+    return mla_projection(hidden_states, positions, RopeTable.from_cache(cos_sin_cache), weights, scales, format, eps)
 
 
 def qkv_proj_with_rope_fused_weight(
@@ -68,6 +55,15 @@ def qkv_proj_with_rope_fused_weight(
         positions, cos_sin_cache, eps, use_int8_w8a8, use_fp8_w8a16, qkv_a_proj_scale, q_b_proj_scale, None, is_vnni,
         block_size,
     )  # fmt: skip
+
+
+def _stored(weight: Tensor | None, scale: Tensor | None, format: str | None) -> tuple[Tensor | None, Tensor | None]:
+    if weight is None or format is None:
+        return weight, None
+    if format == "int8":
+        return weight, None if scale is None else scale.reshape(-1, 1)
+    check_dtype("with use_fp8_w8a16, a weight", weight, (torch.float8_e4m3fn,))
+    return weight.view(torch.uint8), scale
 
 
 def _check_packed(**weights: Tensor | None) -> None:

@@ -46,6 +46,8 @@ class MLAProjection(nn.Module):
         first = [qkv_a] if isinstance(qkv_a, (Tensor, Quantized)) else qkv_a
         self.qkv_a_proj = _layer(_stacked([_in_format(weight, quantize) for weight in first]))
         self.q_b_proj = _layer(_in_format(q_b, quantize))
+        if len({_stored(layer)[2] for layer in (self.qkv_a_proj, self.q_b_proj)}) > 1:
+            raise TypeError("qkv_a and q_b must both be plain, or both in one format")
         self.w_kc, self.q_norm, self.kv_norm = map(_frozen, (w_kc, q_norm, kv_norm))
         self.eps = eps
 
@@ -82,8 +84,12 @@ class MLAProjection(nn.Module):
             x, positions: `[T, hidden]`, and each token's row of the table.
             table: a cache of P/2 pairs. Adjacent channels turn together.
         """
-        qkv_a, q_b = _weight_of(self.qkv_a_proj), _weight_of(self.q_b_proj)
-        return mla_projection(x, positions, table, qkv_a, None, q_b, self.w_kc, self.q_norm, self.kv_norm, self.eps)
+        # Read from the module's tables: through its attributes this would take a tenth of a token's time on a CPU.
+        qkv_a, qkv_a_scales, format = _stored(self._modules["qkv_a_proj"])
+        q_b, q_b_scales, _ = _stored(self._modules["q_b_proj"])
+        own = self._parameters
+        weights = qkv_a, None, q_b, own["w_kc"], own["q_norm"], own["kv_norm"]
+        return mla_projection(x, positions, table, weights, (qkv_a_scales, None, q_b_scales), format, self.eps)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -118,10 +124,13 @@ def _layer(weight: Weight) -> nn.Linear:
     return layer
 
 
-def _weight_of(layer: nn.Linear) -> Weight:
-    if type(layer) not in (nn.Linear, Linear):
+def _stored(layer: Any) -> tuple[Any, Tensor | None, str | None]:
+    """Its weight or codes, its scales and its format."""
+    if type(layer) is Linear:
+        return layer._parameters["codes"], layer._buffers["scales"], layer.format
+    if type(layer) is not nn.Linear:
         raise TypeError(f"MLAProjection reads its layers' weights and cannot run a {type(layer).__qualname__} wrapper")
-    return layer.weight
+    return layer._parameters["weight"], None, None
 
 
 def _find(tensors: Mapping[str, Tensor], key: str) -> Tensor:

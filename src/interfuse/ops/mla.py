@@ -26,32 +26,19 @@ BLOCK = FORMATS["fp8_block"].block
 
 
 def mla_projection(
-    x: Tensor,
-    positions: Tensor,
-    table: RopeTable,
-    q_a: Weight,
-    kv_a: Weight | None,
-    q_b: Weight,
-    w_kc: Tensor,
-    q_norm: Tensor,
-    kv_norm: Tensor,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """What `nn.MLAProjection` computes. If `kv_a` is None, its rows follow those of `q_a`.
+    x: Tensor, positions: Tensor, table: RopeTable, weights: Sequence[Tensor | None], scales: Sequence[Tensor | None],
+    format: str | None, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """What `nn.MLAProjection` computes.
 
-    An "fp8_block" weight may have one row of scales for each 128 of its own.
+    Args:
+        weights: q_a, kv_a, q_b, w_kc, q_norm and kv_norm. If kv_a is None, its rows follow those of q_a.
+        scales, format: those of the first three, if they are codes. In "fp8_block", 128 rows may share their scales.
     """
     if not isinstance(table, RopeTable) or table.operands[0] is None:
         raise TypeError(f"table must be a RopeTable of cosines and sines, got {table!r:.60}")
-    format = getattr(q_b, "format", None)
-    weights: Any = q_a, kv_a, q_b
-    if any(getattr(weight, "format", None) != format for weight in weights if weight is not None):
-        raise TypeError("q_a, kv_a and q_b must all be plain, or all in one format")
-    scales = [weight.scales if format and weight is not None else None for weight in weights]
-    weights = [weight.codes if format and weight is not None else weight for weight in weights]
-    tensors = (x, positions, table.cos, table.sin, *weights, w_kc, q_norm, kv_norm, *scales, None, None)
-    q, k = _OP.run(tensors, (format, eps))
-    return q, k, k[..., : w_kc.shape[1]]
+    q, k = _OP.run((x, positions, table.cos, table.sin, *weights, *scales, None, None), (format, eps))
+    return q, k, k.narrow(2, 0, weights[3].shape[1])  # type: ignore[union-attr]
 
 
 def project_in_stages(

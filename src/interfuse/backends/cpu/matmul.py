@@ -116,10 +116,11 @@ def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool
     if packs:
         tile = Tile(Fixed(6), Fixed(target.registers // 8 * target.lanes))
         return Settings(tile, 16 // weight.element_size(), 192, 8192 // dot.factor.itemsize)
-    rows = {1: 5, 2: 4 - by_block, 4: 2 + target.registers // 16 - by_block}  # block scales need a second set of sums
     count = tokens if tokens <= 2 else 4
-    lanes = max(dot.columns, LINE // weight.element_size())
-    return Settings(Tile(Fixed(count), Fixed(rows[count])), lanes, 960, weight.shape[-1])
+    rows = {1: 3, 2: 3, 4: 2} if by_block else {1: 5, 2: 4, 4: 3}  # block scales need a second set of sums
+    lanes = SCALE_BLOCK if by_block and count == 1 else max(dot.columns, LINE // weight.element_size())
+    tile = Tile(Fixed(count), Fixed(rows[count] + (count == 4 and target.registers > 16)))
+    return Settings(tile, lanes, 4096 // count, weight.shape[-1])
 
 
 def torch_is_faster(target: Target, tokens: int, dtype: torch.dtype) -> bool:

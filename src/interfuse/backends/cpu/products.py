@@ -25,7 +25,7 @@ from interfuse.backends.cpu.vectors import (
 from interfuse.formats import FORMATS
 
 SCALE_BLOCK = FORMATS["fp8_block"].block
-AHEAD_BYTES = 512
+AHEAD_BYTES = 384
 
 
 class Tile(NamedTuple):

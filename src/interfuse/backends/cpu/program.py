@@ -32,7 +32,28 @@ KEPT_WORKSPACE = 32 << 20  # bytes that a Python thread keeps between calls
 
 _SHARED, _PRIVATE = 0, -1  # slots; the call's tensors have those from 1
 _META = torch.device("meta")
-_local = threading.local()
+
+
+class _Workspaces(threading.local):
+    """Each Python thread's: its size, its address, and the memory itself."""
+
+    workspace: tuple[int, int, Any] = -1, 0, None
+
+    def larger(self, size: int) -> tuple[int, int, Any]:
+        memory = np.empty(size + LINE, np.uint8)
+        memory = memory[-memory.ctypes.data % LINE :]
+        made = size, memory.ctypes.data, memory.data
+        if size <= KEPT_WORKSPACE:
+            self.workspace = made
+        return made
+
+
+_local = _Workspaces()
+
+
+@cache
+def _packer(addresses: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{threads.WORKSPACE + 1 + addresses}q").pack
 
 
 class _Word(Enum):
@@ -46,7 +67,7 @@ class Program:
         self.target = target
         self.steps: list[tuple[int, array[int]]] = []
         self.places: dict[Any, tuple[int, int]] = {}  # each stand-in's storage: its slot, and its offset there
-        self.bytes = {_SHARED: 0, _PRIVATE: 0}  # of the temporaries in scope
+        self.bytes = {_SHARED: LINE, _PRIVATE: 0}  # of the temporaries in scope
         self.peak = dict(self.bytes)
         self.work = 0
         self.explain: Callable[[Sequence[Any]], object] | None = None  # raises the error that made a step fail
@@ -119,32 +140,26 @@ class Program:
 
     def kernel(self) -> Kernel:
         runtime, explain, steps = threads.openmp(), self.explain, self.steps
-        launch = threads.launcher(self.target, runtime)
+        alone, together, calls = threads.launcher(self.target, runtime)
         table = array("q", [word for code, words in steps for word in (code, words.buffer_info()[0])])
         shared, private = (max(self.bytes[slot], self.peak[slot]) for slot in (_SHARED, _PRIVATE))
         parallel = self.work >= (POOLED_WORK if runtime is None else PARALLEL_WORK)
+        fixed = table.buffer_info()[0], len(steps), shared, private, calls.buffer_info()[0]
 
-        def run(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+        def run(tensors: Sequence[Any], addresses: Sequence[int], held: object = (table, steps)) -> None:
             team = get_num_threads() if parallel else 1
-            space, _held = _workspace(shared + team * private)
-            head = 0, 0, team, table.buffer_info()[0], len(steps), space + shared, private, 0, space
-            record = array("q", (*head, *addresses))
-            launch(record)
-            if record[threads.FAILED] and explain:
+            size, address, memory = _local.workspace
+            if size < shared + team * private:
+                size, address, memory = _local.larger(shared + team * private)
+            if team == 1:
+                alone(_packer(len(addresses))(0, 1, *fixed, address, *addresses))
+            else:
+                together(_packer(len(addresses))(threads.ASK_OPENMP, team, *fixed, address, *addresses), team)
+            if explain and memory[0]:
                 explain(tensors)
+                raise RuntimeError("an index was changed by another thread while it was read")
 
         return run
-
-
-def _workspace(size: int) -> tuple[int, Any]:
-    """An address, and the array that has to be held while it is used."""
-    kept = getattr(_local, "workspace", None)
-    if kept is None or len(kept[1]) < size + LINE:
-        memory = np.empty(size + LINE, np.uint8)
-        kept = memory.ctypes.data + -memory.ctypes.data % LINE, memory
-        if size <= KEPT_WORKSPACE:
-            _local.workspace = kept
-    return kept
 
 
 @cache
