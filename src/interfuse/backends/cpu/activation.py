@@ -11,10 +11,10 @@ from interfuse.backends.cpu.codes import Store, plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Width, cheapest_ways
 from interfuse.backends.cpu.operands import Operand, Thread, token_layout
 from interfuse.backends.cpu.program import Program, planner
+from interfuse.backends.cpu.reshaping import by_rows, recut
 from interfuse.backends.cpu.vectors import F32, I32, Value, fma, maximum, minimum, where
 
 LANES = 16
-PIECE = 4096  # columns, into which a lone row is cut so that threads can share it
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, with the bias of an exponent
 _LOG2_E = 1 / math.log(2)
 
@@ -78,14 +78,17 @@ def add_steps(
     program: Program, x: Tensor, up: Tensor | None, prefix: Tensor | None, tensor_scale: Tensor | None,
     out: Tensor | None, scales: Tensor | None, kind: str | None, format: str | None,
 ) -> None:  # fmt: skip
+    elementwise = format is None and prefix is None
+    for x_part, up_part, out_part in recut([x, up, out]) if elementwise else [[x, up, out]]:
+        inputs = by_rows(program, x_part), by_rows(program, up_part), prefix, tensor_scale
+        _add_step(program, *inputs, out_part, scales, kind, format)
+
+
+def _add_step(
+    program: Program, x: Tensor, up: Any, prefix: Any, tensor_scale: Any, out: Any, scales: Any,
+    kind: str | None, format: str | None,
+) -> None:  # fmt: skip
     shape = x.shape if up is None else np.broadcast_shapes(x.shape, up.shape)
-    if format is None and prefix is None and out is not None and out.numel() == shape[-1] >= 2 * PIECE:
-        whole, rows = shape[-1] // PIECE * PIECE, [t if t is None else t.expand(shape).view(-1) for t in (x, up, out)]
-        for part, width in ((slice(whole), PIECE), (slice(whole, None), shape[-1] - whole)):
-            if width:
-                x, up, out = (t if t is None else t[part].view(-1, width) for t in rows)  # type: ignore[assignment]
-                add_steps(program, x, up, None, None, out, None, kind, None)
-        return
     streams = {"x": x, "up": up, "prefix": prefix, "out": out, "scales": streamed_scales(scales, format)}
     sizes, operands = token_layout(shape, streams)
     ways, before = 1 if format else cheapest_ways(x.dtype), 0 if prefix is None else prefix.shape[-1]

@@ -10,6 +10,7 @@ from interfuse.backends.cpu.codes import plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Row, Span, Width, cheapest_ways
 from interfuse.backends.cpu.operands import LANES, Coordinates, Operand, Thread, operand
 from interfuse.backends.cpu.program import Program, planner
+from interfuse.backends.cpu.reshaping import by_rows
 from interfuse.backends.cpu.rows import modulated_layout
 from interfuse.backends.cpu.vectors import F32, Value, Variable, clamp, constant, dot, fma, intrinsic, when
 from interfuse.backends.layout import Ints
@@ -129,6 +130,7 @@ def add_steps(
     segments: Ints | None = None, branch_norm: str | None = None, saturate: bool = False, modulates: bool = True,
     norm: str | None = None, weight_offset: float = 0.0, eps: float = 0.0, format: str | None = None,
 ) -> None:  # fmt: skip
+    x, branch = by_rows(program, x), by_rows(program, branch)
     streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out, "scales": streamed_scales(scales, format)}
     tables, width, offset = {"gate": gate, "scale": scale, "shift": shift}, x.shape[-1], float(weight_offset) or None
     sizes, operands, rows = modulated_layout(program, x.shape, streams, tables, index, segments)

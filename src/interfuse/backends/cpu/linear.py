@@ -26,7 +26,7 @@ def add_product(
     """For any leading axes. Returns False if torch should do it."""
     matrices: Any = [t if t is None else as_matrix(t) for t in (x, out, x_scales)]
     if all(matrix is not None for matrix in matrices[: 2 if x_scales is None else 3]):
-        if not has_plain_rows(weight) or torch_is_faster(program.target, len(matrices[0]), x.dtype):
+        if not has_plain_rows(weight) or torch_is_faster(program.target, len(matrices[0]), weight, x.dtype):
             return False
         add_matmul(program, matrices[0], weight, matrices[1], bias, matrices[2], scales)
         return True

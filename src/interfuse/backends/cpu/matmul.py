@@ -123,11 +123,13 @@ def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool
     return Settings(tile, lanes, 4096 // count, weight.shape[-1])
 
 
-def torch_is_faster(target: Target, tokens: int, dtype: torch.dtype) -> bool:
-    """For many tokens, oneDNN has AMX, and the BLAS has been tuned for the CPUs that this has not."""
+def torch_is_faster(target: Target, tokens: int, weight: Tensor, dtype: torch.dtype) -> bool:
+    """For many tokens: oneDNN with AMX, and the BLAS for a thin fp32 weight or on a CPU that this is not tuned for."""
     if not _packs(tokens, dtype):
         return False
-    return target != PROVEN if dtype == torch.float32 else dtype == torch.bfloat16 and "amx-bf16" in host_features()
+    if dtype == torch.float32:
+        return target != PROVEN or min(weight.shape) < 256
+    return dtype == torch.bfloat16 and "amx-bf16" in host_features()
 
 
 def has_plain_rows(weight: Tensor) -> bool:

@@ -26,6 +26,7 @@ from interfuse.backends.cpu.vectors import (
     intrinsic,
     join,
     loop,
+    maximum,
     shuffle,
     stack_cell,
     vector_type,
@@ -176,20 +177,26 @@ class Row:
                 if lanes == list(range(reach.lanes))
                 else shuffle(reach, constant(0, reach.element, reach.lanes), lanes)
             )
+        if self._is_contiguous and self.dtype.itemsize in (2, 4) and span.lanes >= 16:
+            return row._read_some(span.lanes, count)
         buffer = self._buffer(constant(0, self._element, span.lanes))
-        row._copy(buffer, count)
+        buffer.copy_from(row, count)
         return buffer._read(span.lanes)
 
     def store_stored(self, span: Span, vector: Value) -> None:
         row, count = self.onward(span.start), span.lanes if span.count is None else span.count
-        if isinstance(self.step, int) and self.step == 1 and isinstance(count, int):
+        if self._is_contiguous and isinstance(count, int):
             row._write(vector if count == span.lanes else vector[:count])
         else:
-            self._buffer(vector)._copy(row, count)
+            row.copy_from(self._buffer(vector), count)
+
+    def copy_from(self, source: Row, count: Any) -> None:
+        for column in loop(0, count):
+            self.onward(column)._write(source.onward(column)._read(None))
 
     def prefetch(self, span: Span, level: int = 1) -> None:
         """Ask for a span ahead of its use. Any address will do. A row that is not contiguous is left alone."""
-        if isinstance(self.step, int) and self.step == 1:
+        if self._is_contiguous:
             for lane in range(0, span.lanes, LINE // self.dtype.itemsize):
                 line = self.moved(span.start + lane).pointer.ir
                 instruction("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
@@ -197,6 +204,21 @@ class Row:
     @property
     def _element(self) -> Any:
         return ELEMENTS[self.dtype]
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return isinstance(self.step, int) and self.step == 1
+
+    def _read_some(self, lanes: int, count: Value) -> Value:
+        """AVX2 can mask words of four bytes. An odd element after them is read on its own."""
+        per_word, numbers = 4 // self.dtype.itemsize, constant(list(range(lanes)), I32)
+        exists = numbers[: lanes // per_word] < (count // per_word).to(I32)
+        zeros = constant(0, I32, exists.lanes).ir
+        name = f"llvm.masked.load.v{exists.lanes}i32.p0"
+        vector = instruction(name, zeros.type, self.pointer.ir, exists.ir, zeros).view(self._element)
+        if per_word == 1:
+            return vector
+        return where(numbers.equals((count - 1).to(I32)), self.moved(maximum(count - 1, 0))._read(None), vector)
 
     def _read(self, lanes: int | None) -> Value:
         return Value(builder().load(self.pointer.ir, align=1, typ=vector_type(self._element, lanes)))
@@ -208,7 +230,3 @@ class Row:
         buffer = Row(Value(stack_cell(vector_type(self._element, vector.lanes))), self.dtype)
         buffer._write(vector)
         return buffer
-
-    def _copy(self, destination: Row, count: Any) -> None:
-        for column in loop(0, count):
-            destination.onward(column)._write(self.onward(column)._read(None))

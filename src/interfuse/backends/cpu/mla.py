@@ -21,7 +21,7 @@ def plan(
     first = [(q_a, q_a_scales)] + ([] if kv_a is None else [(kv_a, kv_a_scales)])
     if not all(has_plain_rows(weight) for weight in (q_a, kv_a, q_b, w_kc) if weight is not None):
         return NotImplemented
-    if format != "int8" and torch_is_faster(program.target, len(x), x.dtype):
+    if format != "int8" and torch_is_faster(program.target, len(x), q_a, x.dtype):
         return NotImplemented
 
     def project(tokens: Tensor, weights: list[tuple[Tensor, Any]]) -> Tensor:
