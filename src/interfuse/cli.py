@@ -14,11 +14,23 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from interfuse import backends
-from interfuse.bench import attention, check, mla, model_cases, models, op_cases, ops, output, peers, quantized_cases
+from interfuse.bench import (
+    attention,
+    check,
+    cpu,
+    mla,
+    model_cases,
+    models,
+    op_cases,
+    ops,
+    output,
+    peers,
+    quantized_cases,
+)
 from interfuse.bench.results import CEILING, COMPILED, EAGER, Result
 from interfuse.formats import FORMATS
 
-SUITES = ("ops", "tiny", "stores", "linears", "mla", "attention", "random", "models")
+SUITES = ("ops", "tiny", "stores", "linears", "mla", "cpu", "attention", "random", "models")
 CPU_SHRINK = 16
 PACKAGES = (
     "interfuse",
@@ -95,6 +107,8 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
             yield from ((name, partial(run_model, name)) for name in model_cases.MODELS)
         elif suite == "attention":
             yield from attention.jobs(device, shrink)
+        elif suite == "cpu":
+            yield from cpu.jobs(arguments.shrink or 1, arguments.skip) if device.type == "cpu" else ()
         elif suite == "mla":
             yield from mla.jobs(device, arguments.shrink or 1, arguments.accuracy, arguments.skip)
         else:

@@ -111,11 +111,10 @@ class Dot(NamedTuple):
 
     def _spelled_out(self, sums: Value, weights: Value, x: Value) -> Value:
         """Each lane gains the products of the factors that lie in its four bytes."""
-        weights, x = weights.to(I32, signed=not self.offsets_weights), x.to(I32)
-        products = (weights << 16).view(F32) * (x << 16).view(F32) if sums.is_float else weights * x
         ways = 4 // self.factor.itemsize
         for first in range(ways):
-            sums = sums + products[first::ways]
+            a, b = weights[first::ways].to(I32, signed=not self.offsets_weights), x[first::ways].to(I32)
+            sums = sums + ((a << 16).view(F32) * (b << 16).view(F32) if sums.is_float else a * b)
         return sums
 
 

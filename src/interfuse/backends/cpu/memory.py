@@ -26,7 +26,6 @@ from interfuse.backends.cpu.vectors import (
     intrinsic,
     join,
     loop,
-    maximum,
     shuffle,
     stack_cell,
     vector_type,
@@ -210,15 +209,18 @@ class Row:
         return isinstance(self.step, int) and self.step == 1
 
     def _read_some(self, lanes: int, count: Value) -> Value:
-        """AVX2 can mask words of four bytes. An odd element after them is read on its own."""
+        """AVX2 can mask words of four bytes. An odd element after them is read on its own.
+
+        Past the end of a row the count is zero or less, and that element is the row's last.
+        """
         per_word, numbers = 4 // self.dtype.itemsize, constant(list(range(lanes)), I32)
-        exists = numbers[: lanes // per_word] < (count // per_word).to(I32)
+        exists = numbers[: lanes // per_word] < (count >> (per_word - 1)).to(I32)
         zeros = constant(0, I32, exists.lanes).ir
         name = f"llvm.masked.load.v{exists.lanes}i32.p0"
         vector = instruction(name, zeros.type, self.pointer.ir, exists.ir, zeros).view(self._element)
         if per_word == 1:
             return vector
-        return where(numbers.equals((count - 1).to(I32)), self.moved(maximum(count - 1, 0))._read(None), vector)
+        return where(numbers.equals((count - 1).to(I32)), self.moved(count - 1)._read(None), vector)
 
     def _read(self, lanes: int | None) -> Value:
         return Value(builder().load(self.pointer.ir, align=1, typ=vector_type(self._element, lanes)))

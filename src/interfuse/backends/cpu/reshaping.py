@@ -30,7 +30,9 @@ def _transpose_kernel(thread: Thread, x: Operand, out: Operand, sizes: tuple[Val
     for batch, start, stop in thread.runs(batches, length, TOKENS):
         for first in loop(start, stop, TOKENS):
             for column in loop(0, width):
-                out.at(batch, column).onward(first).copy_from(x.at(batch, column).onward(first), minimum(stop - first, TOKENS))
+                out.at(batch, column).onward(first).copy_from(
+                    x.at(batch, column).onward(first), minimum(stop - first, TOKENS)
+                )
 
 
 def by_rows(program: Program, x: Any) -> Any:
