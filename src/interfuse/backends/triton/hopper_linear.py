@@ -29,39 +29,39 @@ BAND = gl.constexpr(12)  # rows of tiles that are worked through together
 
 
 @gluon.jit
-def _across(JOB: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(JOB.width, HALF if JOB.gated else 2 * HALF)
+def _across(extent: gl.tuple, JOB: gl.constexpr) -> gl.tensor:
+    """`extent` counts the rows of tall tiles and of short ones, and then has the result's width and the depth."""
+    return gl.cdiv(extent[2], HALF if JOB.gated else 2 * HALF)
 
 
 @gluon.jit
-def _place(tile: gl.tensor, stack: gl.tuple, JOB: gl.constexpr) -> gl.tuple:
+def _place(tile: gl.tensor, extent: gl.tuple, JOB: gl.constexpr) -> gl.tuple:
     """A tile's first token, the first weight row of each half, and whether it is short.
 
-    `stack` counts the rows of tall tiles and of short ones. Each band starts where the last one ended.
+    Each band starts where the last one ended.
     """
     STEP: gl.constexpr = HALF if JOB.gated else 2 * HALF
-    ACROSS: gl.constexpr = (JOB.width + STEP - 1) // STEP
-    is_short = tile >= stack[0] * ACROSS
-    above = gl.where(is_short, stack[0], 0)
-    tile -= above * ACROSS
-    band, within = tile // (BAND * ACROSS), tile % (BAND * ACROSS)
-    height = gl.minimum(gl.where(is_short, stack[1], stack[0]) - band * BAND, BAND)
-    first = gl.where(band % 2 == 0, within // height, ACROSS - 1 - within // height) * STEP
+    across = _across(extent, JOB)
+    is_short = tile >= extent[0] * across
+    above = gl.where(is_short, extent[0], 0)
+    tile -= above * across
+    band, within = tile // (BAND * across), tile % (BAND * across)
+    height = gl.minimum(gl.where(is_short, extent[1], extent[0]) - band * BAND, BAND)
+    first = gl.where(band % 2 == 0, within // height, across - 1 - within // height) * STEP
     top = (above * GROUPS + (band * BAND + within % height) * gl.where(is_short, GROUPS - 1, GROUPS)) * SLAB
-    return top, (first, first + (JOB.width if JOB.gated else HALF)), is_short
+    return top, (first, first + (extent[2] if JOB.gated else HALF)), is_short
 
 
 @gluon.jit
-def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, stack: gl.tuple, JOB: gl.constexpr) -> None:
+def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, extent: gl.tuple, JOB: gl.constexpr) -> None:
     x_tiles, weight_tiles, full, empty = pipe
     DEPTH: gl.constexpr = x.block_type.shape[1]
-    STEPS: gl.constexpr = (JOB.depth + DEPTH - 1) // DEPTH
     BYTES: gl.constexpr = GROUPS * x.block_type.nbytes + 2 * weight.block_type.nbytes
-    stage, phase, backwards = 0, 1, 0
-    for tile in range(gl.program_id(0), (stack[0] + stack[1]) * _across(JOB), gl.num_programs(0)):
-        top, firsts, is_short = _place(tile, stack, JOB)
-        for step in range(STEPS):
-            k = gl.where(backwards == 1, STEPS - 1 - step, step) * DEPTH
+    steps, stage, phase, backwards = gl.cdiv(extent[3], DEPTH), 0, 1, 0
+    for tile in range(gl.program_id(0), (extent[0] + extent[1]) * _across(extent, JOB), gl.num_programs(0)):
+        top, firsts, is_short = _place(tile, extent, JOB)
+        for step in range(steps):
+            k = gl.where(backwards == 1, steps - 1 - step, step) * DEPTH
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), BYTES, pred=not is_short)
             mbarrier.expect(full.index(stage), BYTES - x.block_type.nbytes, pred=is_short)
@@ -88,11 +88,11 @@ def _chunks(half: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load_columns(vector: gl.tensor, step: gl.constexpr, firsts: gl.tuple, JOB: gl.constexpr) -> gl.tensor:
+def _load_columns(vector: gl.tensor, step: gl.constexpr, firsts: gl.tuple, rows: gl.tensor) -> gl.tensor:
     """A scale or a bias for each column of a tile."""
     column = gl.arange(0, 2 * HALF, gl.BlockedLayout([2], [32], [4], [0]))
     row = gl.where(column < HALF, firsts[0] + column, firsts[1] + column - HALF)
-    return gl.load(vector + row * step, row < (2 * JOB.width if JOB.gated else JOB.width), other=0)
+    return gl.load(vector + row * step, row < rows, other=0)
 
 
 @gluon.jit
@@ -119,7 +119,7 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 def _multiply(
     bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
     weight_scales: gl.tensor, out: gl.tensor, gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple,
-    stack: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
+    extent: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     x_tiles, weight_tiles, full, empty = pipe
     buffers, arrived, columns = staging
@@ -128,18 +128,19 @@ def _multiply(
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
     scales = None if weight_scales is None else columns.index(2 * GROUP)
     biases = None if bias is None else columns.index(2 * GROUP + 1)
-    stage, phase = 0, 0
-    tiles = (stack[0] if GROUP == GROUPS - 1 else stack[0] + stack[1]) * _across(JOB)
+    width, stage, phase = extent[2], 0, 0
+    weight_rows = 2 * width if JOB.gated else width
+    tiles = (extent[0] if GROUP == GROUPS - 1 else extent[0] + extent[1]) * _across(extent, JOB)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        top, firsts, is_short = _place(tile, stack, JOB)
+        top, firsts, is_short = _place(tile, extent, JOB)
         top += GROUP * SLAB
         # What the epilogue needs is asked for now, and arrives behind the sums.
         token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
         x_scale = 1.0 if x_scales is None else gl.load(x_scales + token * JOB.x_step, token < count, other=0)
         if weight_scales is not None:
-            column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, JOB)
+            column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, weight_rows)
         if bias is not None:
-            column_biases = _load_columns(bias, 1, firsts, JOB)
+            column_biases = _load_columns(bias, 1, firsts, weight_rows)
         if residual is not None:
             tma.store_wait(0)
             barrier()
@@ -149,7 +150,7 @@ def _multiply(
 
         left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
         right = gl.zeros((SLAB, HALF), left.dtype, SUMS)
-        for _ in range((JOB.depth + DEPTH - 1) // DEPTH):
+        for _ in range(gl.cdiv(extent[3], DEPTH)):
             mbarrier.wait(full.index(stage), phase)
             slab = x_tiles.index(stage * GROUPS + GROUP)
             left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
@@ -180,7 +181,7 @@ def _multiply(
                 mbarrier.wait(arrived.index(slot), i // RING)
                 before = buffers.index(slot).load(LAYOUT).to(gl.float32)
                 column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
-                y = add_gated(before, y, gate, gate_strides, at, column, (column < JOB.width) & live, valid, JOB.limit)
+                y = add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
             buffers.index(slot).store(y.to(out.dtype))
             hopper.fence_async_shared()
             barrier()
@@ -193,12 +194,12 @@ def _multiply(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["count", "tall", "short"])
+@gluon.jit(do_not_specialize=["count", "tall", "short", "depth"])
 def linear_kernel(
     x: gl.tensor, weight: gl.tensor, bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor,
     x_scales: gl.tensor, weight_scales: gl.tensor, out: gl.tensor,
     gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, tall: gl.tensor, short: gl.tensor,
-    JOB: gl.constexpr,
+    width: gl.tensor, depth: gl.tensor, JOB: gl.constexpr,
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     DEPTH: gl.constexpr = x.block_type.shape[1]
@@ -214,17 +215,17 @@ def linear_kernel(
         gl.allocate_shared_memory(gl.float32, [GROUPS * 2, 2 * HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     hopper.fence_async_shared()
-    stack = (tall, short)
+    extent = (tall, short, width, depth)
     take_turn()
     gl.warp_specialize(
         [
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 0)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 0)),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 1)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 1)),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, stack, pipe, staging, JOB, 2)),
-            (_feed, (x, weight, pipe, stack, JOB)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 2)),
+            (_feed, (x, weight, pipe, extent, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first
         [160, 160, 32],  # and registers

@@ -62,11 +62,13 @@ def launcher(
         replay = replays.get(alignment)
         if replay and (only_gpu or torch.cuda.current_device() == index) and replay(current_stream(index), addresses):
             return
-        # The first call; or the driver refused, and Triton will make this thread a context or raise the error.
         tensors = wrap(tensors)
         with torch.cuda.device(device) if on_gpu else nullcontext():
-            compiled = kernel[(programs,)](*tensors, *fixed, **options)
-        if on_gpu and KNOWN_LAYOUT:
-            replays[alignment] = record(compiled, programs, tensors, fixed)
+            if on_gpu and KNOWN_LAYOUT and alignment not in replays:
+                compiled = kernel.run(*tensors, *fixed, **options, grid=None, warmup=True)
+                replay = replays[alignment] = record(compiled, index, programs, tensors, fixed)
+            if not (replay and replay(current_stream(index), addresses)):
+                # If the driver refused, Triton will make this thread a context or raise the error.
+                kernel[(programs,)](*tensors, *fixed, **options)
 
     return launch

@@ -35,6 +35,7 @@ class Tile(NamedTuple):
     half: int
     depth: int
     warps: int
+    stages: int = 3
 
 
 LARGE = Tile(128, 64, 64, warps=8)  # within 64 KB of shared memory
@@ -47,10 +48,8 @@ _ROLES = {0: "x", 1: "weight", 3: "out", 8: "out"}  # of the kernels' descriptor
 
 
 class Job(NamedTuple):
-    """What a kernel knows at compile time."""
+    """What a kernel knows at compile time. It has no sizes, so that a model's layers share their kernels."""
 
-    width: int  # of the result
-    depth: int
     kind: str | None
     gated: bool
     up_first: bool
@@ -61,35 +60,37 @@ class Job(NamedTuple):
 
 @triton.jit
 def _scale_and_bias(
-    half: tl.tensor, x_scale: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, first: tl.tensor, JOB: tl.constexpr
-) -> tl.tensor:
+    half: tl.tensor, x_scale: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, first: tl.tensor, width: tl.tensor,
+    JOB: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """From raw sums to the linear layer's result, for the weight's rows from `first`."""
     columns = first + tl.arange(0, half.shape[1])[None, :]
-    exists = columns < (2 * JOB.width if JOB.gated else JOB.width)
+    exists = columns < (2 * width if JOB.gated else width)
     half = half.to(tl.float32) * x_scale * tl.load(weight_scales + columns * JOB.weight_step, exists, other=0)
     return half if bias is None else half + tl.load(bias + columns, exists, other=0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "depth"])
 def linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, index: tl.tensor,
     x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor,
-    gate_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, JOB: tl.constexpr,
+    gate_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor, depth: tl.tensor,
+    JOB: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     TOKENS: tl.constexpr = x.block_shape[0]
     HALF: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = HALF if JOB.gated else 2 * HALF
-    ACROSS: tl.constexpr = (JOB.width + STEP - 1) // STEP
-    top = tl.program_id(0) // (BAND * ACROSS) * BAND
-    within, height = tl.program_id(0) - top * ACROSS, tl.minimum(tl.cdiv(count, TOKENS) - top, BAND)
+    across = tl.cdiv(width, STEP)
+    top = tl.program_id(0) // (BAND * across) * BAND
+    within, height = tl.program_id(0) - top * across, tl.minimum(tl.cdiv(count, TOKENS) - top, BAND)
     block, first = top + within % height, within // height * STEP
-    second = first + (JOB.width if JOB.gated else HALF)
+    second = first + (width if JOB.gated else HALF)
 
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
     right = tl.zeros((TOKENS, HALF), left.dtype)
     take_turn()
-    for k in range(0, JOB.depth, x.block_shape[1]):
+    for k in range(0, depth, x.block_shape[1]):
         slab = x.load([block * TOKENS, k])
         left = tl.dot(slab, weight.load([first, k]).T, left, out_dtype=left.dtype)
         right = tl.dot(slab, weight.load([second, k]).T, right, out_dtype=right.dtype)
@@ -97,8 +98,8 @@ def linear_kernel(
     token = token_numbers(block, count, TOKENS)
     x_scale = tl.load(x_scales + token * JOB.x_step, token < count, other=0)
     halves = (
-        _scale_and_bias(left, x_scale, weight_scales, bias, first, JOB),
-        _scale_and_bias(right, x_scale, weight_scales, bias, second, JOB),
+        _scale_and_bias(left, x_scale, weight_scales, bias, first, width, JOB),
+        _scale_and_bias(right, x_scale, weight_scales, bias, second, width, JOB),
     )
     for i in tl.static_range(STEP // HALF):
         y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
@@ -107,7 +108,7 @@ def linear_kernel(
             at, valid = with_row(index, rows, at, live)
             columns = start + tl.arange(0, HALF)[None, :]
             before = residual.load([block * TOKENS, start]).to(tl.float32)
-            y = add_gated(before, y, gate, gate_strides, at, columns, (columns < JOB.width) & live, valid, JOB.limit)
+            y = add_gated(before, y, gate, gate_strides, at, columns, (columns < width) & live, valid, JOB.limit)
         out.store([block * TOKENS, start], y.to(out.dtype))
 
 
@@ -223,10 +224,11 @@ def plan(
         return [matrix(t, _ROLES[slot]) if slot in _ROLES and t is not None else t for slot, t in enumerate(tensors)]
 
     sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
-    job = Job(width, depth, activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
+    job = Job(activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
     run = launcher(
-        function, programs, x.device, {"num_stages": 3} | options, wrap,
-        gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, JOB=job,
+        function, programs, x.device, {"num_stages": tile.stages} | options, wrap,
+        gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, width=width, depth=depth,
+        JOB=job,
     )  # fmt: skip
     # The kernels take one scale for each operand: its rows', or else its tensor's.
     used = itemgetter(*range(6), 6 + (x_scales is None), 8 + (weight_scales is None), 10)

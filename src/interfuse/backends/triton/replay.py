@@ -1,7 +1,8 @@
 """Launching a compiled kernel through the CUDA driver, from arguments that were packed once.
 
-Triton inspects every argument on every launch, which takes several times as long as the launch itself. This relies on
-how Triton lays out a kernel's parameters, so it is used only with the versions in which that is known.
+Triton inspects every argument on every launch, which takes several times as long as the launch itself, and first
+builds a launcher for each kernel with the C compiler. This relies on how Triton lays out a kernel's parameters, so it
+is used only with the versions in which that is known.
 """
 
 import ctypes
@@ -32,6 +33,12 @@ _MAP_BYTES = 128
 @cache
 def _driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@cache
+def _function(compiled: Any, device: int) -> ctypes.c_void_p:
+    load = triton.runtime.driver.active.utils.load_binary
+    return ctypes.c_void_p(load(compiled.name, compiled.kernel, compiled.metadata.shared, device)[1])
 
 
 def _parameters(kinds: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
@@ -65,8 +72,8 @@ def _tensor_map(shape: Sequence[int], row_step: int, layout: dict[str, Any]) -> 
     return describe
 
 
-def record(compiled: Any, programs: int, tensors: Sequence[Any], fixed: Sequence[Any]) -> Replay | None:
-    """For a kernel that has been launched with `tensors`, some of them descriptors or None, and then `fixed`."""
+def record(compiled: Any, device: int, programs: int, tensors: Sequence[Any], fixed: Sequence[Any]) -> Replay | None:
+    """For a kernel that was compiled for `tensors`, some of them descriptors or None, and then `fixed`."""
     parameters = list(_parameters(list(compiled.src.signature.values()), [*tensors, *fixed]))
     parameters += [("u64", 0)] * _SCRATCH_POINTERS
     layouts = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
@@ -90,7 +97,7 @@ def record(compiled: Any, programs: int, tensors: Sequence[Any], fixed: Sequence
     view = memoryview(buffer).cast("B")
     pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
     fill, start = struct.Struct(f"{_STREAM}{len(tensors)}Q").pack_into, _GRID.size
-    launch, function, lock = _driver().cuLaunchKernelEx, ctypes.c_void_p(compiled.function), Lock()
+    launch, function, lock = _driver().cuLaunchKernelEx, _function(compiled, device), Lock()
     attributes, overlaps = ctypes.addressof(_OVERLAP), int(compiled.metadata.launch_pdl)
 
     def replay(stream: int, addresses: Sequence[int]) -> bool:
