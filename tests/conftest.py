@@ -30,6 +30,13 @@ settings.register_profile(
     max_examples=int(os.environ.get("INTERFUSE_EXAMPLES", 40)),
     suppress_health_check=list(HealthCheck),
 )
+# Over 10,000 cases a back end in test_properties.py, and other ones on each run unless --hypothesis-seed is given.
+settings.register_profile(
+    "stress",
+    settings.get_profile("seeded"),
+    derandomize=False,
+    max_examples=int(os.environ.get("INTERFUSE_EXAMPLES", 2000)),
+)
 settings.load_profile("seeded")
 
 

@@ -16,27 +16,32 @@ def randn(*shape, dtype=torch.float32, mean=0.0):
     return (torch.randn(shape) + mean).to(dtype)
 
 
-def assert_rounded(actual, exact, dtype=None, noise=2e-6):
-    """Every element is the exact value rounded once, give or take fp32 noise relative to the largest one."""
+def rounding_error(exact, dtype, noise=2e-6):
+    """The most that one rounding does to each element, with fp32 noise relative to the largest one."""
+    info = torch.finfo(dtype)
+    return info.eps / 2 * exact.abs().clamp(min=info.tiny) + noise * exact.abs().max().clamp(min=1)
+
+
+def assert_rounded(actual, exact, dtype=None, noise=2e-6, slack=0.0):
+    """Every element is the exact value rounded once. `slack` is what earlier roundings may have added to each."""
     assert actual.shape == exact.shape
     assert dtype is None or actual.dtype == dtype
     if exact.numel() == 0:
         return
-    info = torch.finfo(actual.dtype)
-    allowed = info.eps / 2 * exact.abs().clamp(min=info.tiny) + noise * exact.abs().max().clamp(min=1)
-    wrong = ~((actual.double() - exact).abs() <= allowed)
+    wrong = ~((actual.double() - exact).abs() <= rounding_error(exact, actual.dtype, noise) + slack)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}"
 
 
 def guarded(shape, dtype, pad=3):
     """An output that is a slice of a larger buffer, and a check that nothing around it was written."""
-    buffer = torch.full([size + 2 * pad for size in shape], SENTINEL, dtype=dtype)
+    sentinel = SENTINEL if dtype.is_floating_point else 0x5A
+    buffer = torch.full([size + 2 * pad for size in shape], sentinel, dtype=dtype)
     inner = tuple(slice(pad, pad + size) for size in shape)
 
     def assert_intact():
         outside = buffer.clone()
-        outside[inner] = SENTINEL
-        assert (outside == torch.tensor(SENTINEL, dtype=dtype)).all()
+        outside[inner] = sentinel
+        assert (outside == torch.tensor(sentinel, dtype=dtype)).all()
 
     return buffer[inner], assert_intact
 

@@ -2,105 +2,250 @@
 
 import oracle
 import pytest
+import test_mla
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from oracle import DTYPES, assert_rounded, guarded, randn
+import torch.nn.functional as F
+from drawing import drawing, for_many_seeds
+from hypothesis import note
+from oracle import DTYPES, assert_rounded, randn, rounding_error
+from test_quantize import E2M1, e4m3, elements_and_steps, rotated, width_for
 
 import interfuse as fuse
+from interfuse.bench.mla import Sizes
+from interfuse.formats import FORMATS, SMALLEST_SCALE
+from interfuse.formats.swizzle import unswizzle
+from interfuse.ops.linear import input_format
 
-pytestmark = pytest.mark.usefixtures("backend")
-
-
-class Draw:
-    def __init__(self, data):
-        self.data = data
-        torch.manual_seed(self.number(0, 999))
-
-    def number(self, low, high):
-        return self.data.draw(st.integers(low, high))
-
-    def one_of(self, *choices):
-        return choices[self.number(0, len(choices) - 1)]
-
-    def tensor(self, *shape, dtype=None, optional=False):
-        """Contiguous, or a padded, stepped and permuted view."""
-        if optional and self.one_of(False, True):
-            return None
-        dtype = dtype or self.one_of(*DTYPES)
-        if self.one_of(True, False):
-            return randn(*shape, dtype=dtype)
-        order = self.data.draw(st.permutations(range(len(shape))))
-        start, step = self.one_of(0, 1, 8), self.one_of(1, 1, 2)
-        stored = randn(*(start + step * shape[axis] for axis in order), dtype=dtype)
-        return stored[(slice(start, None, step),) * len(shape)].permute([order.index(a) for a in range(len(shape))])
-
-    def out(self, like):
-        return guarded(like.shape, like.dtype, self.one_of(1, 8))
+KINDS = ("silu", "gelu", "gelu_tanh", "sigmoid")
 
 
-@given(st.data())
-def test_adaln(data):
-    draw = Draw(data)
-    batch, length, width = (
-        draw.number(1, 3),
-        draw.number(1, 9),
-        draw.one_of(draw.number(3, 70), 8 * draw.number(1, 160)),
+@pytest.fixture
+def reach(backend, device):
+    """How far sizes go past the small ones. Triton's interpreter would take minutes over large ones."""
+    return 1 if (backend, device.type) == ("triton", "cpu") else 8
+
+
+def token_count(draw, reach):
+    return draw.one_of(1, draw.number(1, 6), draw.number(1, 6), draw.number(1, 5 * reach * reach))
+
+
+def row_width(draw, reach, format=None):
+    width = draw.one_of(draw.number(3, 70), draw.number(3, 70 * reach), 16 * draw.number(1, 8 * reach))
+    return width if format is None else width_for(format, width)
+
+
+def assert_stored(result, exact, store, slack=0.0):
+    """As `assert_rounded`, or each code is the nearest to such a value and each scale fits its block."""
+    note(f"stored as {store}")
+    if "quantize" not in store:
+        assert result is store["out"]
+        assert_rounded(result, exact, slack=slack)
+        return
+    assert result.codes is store["out"].codes and result.scales is store["out"].scales and result.shape == exact.shape
+    spec, width, (values, steps) = FORMATS[result.format], exact.shape[-1], elements_and_steps(result)
+    slack = (rounding_error(exact, result.dtype) + slack).reshape(-1, width)
+    if size := spec.rotation:
+        slack = slack.unflatten(1, (-1, size)).sum(-1).repeat_interleave(size, 1) / size**0.5
+    exact = rotated(exact, size).reshape(-1, width)
+
+    grids = {"int8": torch.arange(128), "e2m1": torch.tensor(E2M1), "e4m3": e4m3(torch.arange(127).byte())}
+    grid = grids[spec.element].double()
+    nearest = grid[torch.bucketize((exact.abs() / steps).nan_to_num().contiguous(), (grid[1:] + grid[:-1]) / 2)]
+    assert ((values * steps - exact).abs() <= (nearest * steps - exact.abs()).abs() + 2 * slack).all()
+
+    group = spec.block or width
+    low, high = (
+        F.pad(exact.abs() + change, (0, -width % group)).unflatten(1, (-1, group)).amax(-1) / spec.largest
+        for change in (-slack, slack)
     )
-    x, branch = draw.tensor(batch, length, width), draw.tensor(batch, length, width)
-    split = draw.number(0, length)
-    rows = draw.one_of(
-        None, torch.randint(3, draw.one_of((length,), (batch, length))), [(0, split, 2), (split, length, 0)]
-    )
-    if rows is None:
-        shapes = [(draw.one_of(1, batch), draw.one_of(1, length), draw.one_of(width, width, 1)) for _ in range(3)]
-    else:
-        shapes = [draw.one_of((3, width), (3, batch, width)) for _ in range(3)]
-    gate, scale, shift = (draw.tensor(*shape, optional=number > 0) for number, shape in enumerate(shapes))
-    options = {"norm": draw.one_of("layer", "rms", None), "weight_offset": draw.one_of(0.0, 1.0), "eps": 0.01}
-    options |= {"rows": rows} | {name: draw.tensor(width, optional=True) for name in ("weight", "bias")}
-    (x_out, x_intact), (h_out, h_intact) = draw.out(x), draw.out(x)
-    fuse.residual_adaln(x, branch, gate, scale, shift, **options, out=(x_out, h_out))
-    assert_rounded(x_out, oracle.gated_residual(x, branch, gate, rows))
-    assert_rounded(h_out, oracle.adaln(x_out, scale, shift, **options))
-    x_intact()
-    h_intact()
+    if spec.tensor_range and store["tensor_scale"] is None:
+        assert low.max() <= result.tensor_scale * spec.tensor_range / spec.largest <= high.max()
+    elif spec.tensor_range:
+        assert result.tensor_scale == store["tensor_scale"]
+    if spec.scale == "e4m3":
+        unit = result.tensor_scale.double()
+        low, high = low.clamp(max=448 * unit) * 15 / 16 - unit / 1024, high * 17 / 16 + unit / 1024
+    if spec.scale is not None:
+        found = steps[:, ::group]
+        assert ((low <= found) & (found <= high * (2 if spec.scale == "e8m0" else 1) + SMALLEST_SCALE)).all()
+    if spec.swizzled:
+        scales = unswizzle(result.scales)
+        assert not scales[len(low) :].any() and not scales[:, low.shape[1] :].any()
+    decoded = rotated(values * steps, size).view(result.shape)
+    assert_rounded(result.dequantize(), decoded, result.dtype)
 
 
-@given(st.data())
-def test_rope(data):
-    draw = Draw(data)
-    batch, length, dim = draw.number(1, 2), draw.number(1, 6), draw.one_of(draw.number(2, 40), 16 * draw.number(1, 10))
-    q_heads, pairs = draw.number(1, 20), draw.one_of(dim // 2, draw.number(1, dim // 2))
-    k_heads = draw.one_of(q_heads, draw.number(1, 20))
-    q, k = draw.tensor(batch, length, q_heads, dim), draw.tensor(batch, length, k_heads, dim)
-    table_shape = draw.one_of(1, batch), length, draw.one_of(1, q_heads) if q_heads == k_heads else 1, pairs
-    cos, sin = draw.tensor(*table_shape), draw.tensor(*table_shape)
-    positions = draw.one_of(None, torch.randint(length, (length,)))
-    pairing = draw.one_of("interleaved", "half", "interleaved_to_half")
-    (q_out, q_intact), (k_out, k_intact) = draw.out(q), draw.out(k)
-    options = {"pairing": pairing, "positions": positions, "out": (q_out, k_out)}
-    if draw.one_of(True, False):
-        across = draw.one_of(False, True)
-        weights = [draw.tensor(heads * dim if across else dim, optional=True) for heads in (q_heads, k_heads)]
-        fuse.rms_rope(q, k, fuse.RopeTable(cos, sin), *weights, across_heads=across, **options)
-        q, k = (oracle.head_norm(x, weight, across_heads=across) for x, weight in zip((q, k), weights, strict=True))
-    else:
-        fuse.rope(q, k, fuse.RopeTable(cos, sin), **options)
-    if positions is not None:
-        cos, sin = cos[:, positions], sin[:, positions]
-    assert_rounded(q_out, oracle.rope(q, cos, sin, pairing))
-    assert_rounded(k_out, oracle.rope(k, cos, sin, pairing))
-    q_intact()
-    k_intact()
+@for_many_seeds()
+def test_adaln(reach, seed):
+    with drawing(seed) as draw:
+        format = draw.one_of(None, draw.one_of(*FORMATS))
+        shape = batch, length, width = draw.number(1, 3), token_count(draw, reach), row_width(draw, reach, format)
+        x, (rows, (scale, shift)) = draw.tensor(*shape), draw.modulation(*shape, 2)
+        scale, shift = draw.one_of((scale, shift), (shift, scale))
+        options = {"norm": draw.one_of("layer", "rms", None), "weight_offset": draw.one_of(0.0, 1.0), "eps": 0.01}
+        options |= {"rows": rows} | {name: draw.tensor(width, optional=True) for name in ("weight", "bias")}
+        exact, store = oracle.adaln(x, scale, shift, **options), draw.store((batch, length, width), x.dtype, format)
+        if format is None and draw.coin():
+            x = store["out"].copy_(x)
+        assert_stored(fuse.adaln(x, scale, shift, **options, **store), exact, store)
 
 
-@given(st.data())
-def test_activation(data):
-    draw = Draw(data)
-    shape = [draw.number(1, 3) for _ in range(draw.number(0, 2))] + [draw.one_of(draw.number(1, 70), 2056)]
-    x, up = draw.tensor(*shape), draw.tensor(*(draw.one_of(size, 1) for size in shape), optional=True)
-    kind, (out, assert_intact) = draw.one_of("silu", "gelu", "gelu_tanh", "sigmoid"), draw.out(x)
-    fuse.activation(x, up, kind=kind, out=out)
-    assert_rounded(out, oracle.activation(x, up, kind))
-    assert_intact()
+@for_many_seeds()
+def test_residual_adaln(reach, seed):
+    with drawing(seed) as draw:
+        format = draw.one_of(None, draw.one_of(*FORMATS))
+        shape = _, _, width = draw.number(1, 3), token_count(draw, reach), row_width(draw, reach, format)
+        x, branch, (rows, (gate, scale, shift)) = draw.tensor(*shape), draw.tensor(*shape), draw.modulation(*shape, 3)
+        shared = {"weight_offset": draw.one_of(0.0, 1.0), "eps": 0.01}
+        norm, weight = draw.one_of(None, None, "layer", "rms"), draw.tensor(width, optional=True)
+        exact = oracle.gated_residual(x, oracle.adaln(branch, norm=norm, weight=weight, **shared), gate, rows)
+        stages = {"branch_norm": norm, "branch_weight": weight, "saturate": draw.coin()}
+        x_out, shared["rows"] = draw.out(shape, x.dtype), rows
+        x = x_out.copy_(x) if draw.coin() else x
+        if format is None and draw.one_of(False, False, True):
+            fuse.gated_residual(x, branch, gate, **stages, **shared, out=x_out)
+        else:
+            shared |= {name: draw.tensor(width, optional=True) for name in ("weight", "bias")}
+            shared["norm"], store = draw.one_of("layer", "rms", None), draw.store(shape, x.dtype, format)
+            outs = store | {"out": (x_out, store["out"])}
+            _, h = fuse.residual_adaln(x, branch, gate, scale, shift, **stages, **shared, **outs)
+            assert_stored(h, oracle.adaln(x_out, scale, shift, **shared), store)
+        assert_rounded(x_out, exact)
+
+
+@for_many_seeds()
+def test_rope(reach, seed):
+    with drawing(seed) as draw:
+        batch, length = draw.number(1, 2), draw.one_of(draw.number(1, 6), draw.number(1, 6 * reach))
+        dim, q_heads = draw.one_of(draw.number(2, 40), 16 * draw.number(1, 10)), draw.number(1, 20)
+        pairs, k_heads = draw.one_of(dim // 2, draw.number(1, dim // 2)), draw.one_of(q_heads, draw.number(1, 20))
+        given = [draw.tensor(batch, length, heads, dim) for heads in (q_heads, k_heads)]
+        table_shape = draw.one_of(1, batch), length, draw.one_of(1, q_heads) if q_heads == k_heads else 1, pairs
+        cos, sin = draw.tensor(*table_shape), draw.tensor(*table_shape)
+        table, positions = fuse.RopeTable(cos, sin), draw.one_of(None, draw.index(length, length))
+        if draw.one_of(False, False, True):
+            matrices = torch.stack([t.float() for t in (cos, -sin, sin, cos)], -1).unflatten(-1, (2, 2))
+            table = fuse.RopeTable.from_matrices(draw.view(matrices))
+        pairing, outs = (
+            draw.one_of("interleaved", "half", "interleaved_to_half"),
+            [draw.out(x.shape, x.dtype) for x in given],
+        )
+        q, k = [out.copy_(x) for out, x in zip(outs, given, strict=True)] if draw.coin() else given
+        options = {"pairing": pairing, "positions": positions, "out": tuple(outs)}
+        if draw.coin():
+            norm = {"across_heads": draw.coin(), "weight_offset": draw.one_of(0.0, 1.0)}
+            weights = [draw.tensor(x[0, 0].numel() if norm["across_heads"] else dim, optional=True) for x in given]
+            fuse.rms_rope(q, k, table, *weights, **norm, **options)
+            given = [oracle.head_norm(x, weight, **norm) for x, weight in zip(given, weights, strict=True)]
+        else:
+            fuse.rope(q, k, table, **options)
+        if positions is not None:
+            cos, sin = cos[:, positions], sin[:, positions]
+        for out, x in zip(outs, given, strict=True):
+            assert_rounded(out, oracle.rope(x, cos, sin, pairing))
+
+
+@for_many_seeds()
+def test_activation_and_quantize(reach, seed):
+    with drawing(seed) as draw:
+        format, kind = draw.one_of(None, *[draw.one_of(*FORMATS)] * 2), draw.one_of(*KINDS, None)
+        tokens = [draw.number(1, 3), token_count(draw, reach)][draw.number(0, 2) :]
+        width = row_width(draw, reach, format) if format else draw.one_of(row_width(draw, reach), 2056)
+        before = draw.one_of(0, 0, draw.number(1, width - 1))
+        shape, prefix = (*tokens, width - before), draw.tensor(*tokens, before) if before else None
+        x, up = draw.tensor(*shape), draw.tensor(*(draw.one_of(size, size, 1) for size in shape), optional=True)
+        exact = oracle.activation(x, up, kind) if kind else x.double() * oracle.wide(up, 1)
+        exact, store = (
+            torch.cat([prefix.double(), exact], -1) if before else exact,
+            draw.store((*tokens, width), x.dtype, format),
+        )
+        if format is None and not before and draw.coin():
+            x = store["out"].copy_(x)
+        assert_stored(fuse.activation(x, up, kind=kind, prefix=prefix, **store), exact, store)
+
+
+def values_of(operand):
+    return (operand.dequantize(torch.float32) if isinstance(operand, fuse.Quantized) else operand).double()
+
+
+def product_and_slack(x, weight, bias, weight_only):
+    """In float64, and how far the roundings that `linear` is allowed could move each element."""
+    is_quantized, eps = isinstance(weight, fuse.Quantized), torch.finfo(x.dtype).eps
+    if is_quantized and not weight_only and torch.is_tensor(x):
+        meets = input_format(weight.format, weight.shape, weight.device, x.dtype)
+        x = x if meets is None else fuse.quantize(x, meets)
+    left, right = values_of(x), values_of(weight)
+    product, spread = F.linear(left, right, oracle.wide(bias)), F.linear(left.square(), right.square()).sqrt()
+    # A decoded operand may be rounded, and tensor cores may keep fewer bits of their sums.
+    rounds_terms = is_quantized or not torch.is_tensor(x) or left.is_cuda
+    return product, spread * (1e-5 + 3 * eps * rounds_terms) + rounding_error(product, x.dtype)
+
+
+@for_many_seeds()
+def test_linear(reach, seed):
+    with drawing(seed) as draw:
+        format, dtype = draw.one_of(None, *[draw.one_of(*FORMATS)] * 2), draw.one_of(*DTYPES, torch.bfloat16)
+        tidy = draw.coin()  # as in a model, which is all that the fastest kernels take
+        batch, length = draw.one_of(1, 1, 2), token_count(draw, reach)
+        width, depth = (16 * draw.number(1, 4 * reach) if tidy else draw.number(1, 40 * reach) for _ in range(2))
+        depth = width_for(format, depth * draw.one_of(1, 1, 8 if tidy else 1)) if format else depth
+        activation = draw.one_of(None, None, "swiglu", draw.one_of(*KINDS))
+        outputs = 2 * width if activation == "swiglu" else width
+        x = randn(batch, length, depth, dtype=dtype)
+        weight = (randn(outputs, depth) * (0.5 + torch.rand(outputs, 1)) / depth**0.5).to(dtype)
+        x = draw.quantized(x, format, tidy) if format and draw.one_of(False, False, True) else draw.view(x, tidy)
+        weight = draw.quantized(weight, format, tidy) if format else draw.view(weight, tidy)
+        bias = draw.tensor(outputs, dtype=dtype, optional=True)
+        options = {"activation": activation, "up_first": draw.coin(), "weight_only": draw.one_of(False, False, True)}
+        note(f"{x!r:.80} by {format}, {options}")
+
+        exact, slack = product_and_slack(x, weight, bias, options["weight_only"])
+        if activation == "swiglu":
+            order = -1 if options["up_first"] else 1
+            (gate, up), (gate_slack, up_slack) = (t.chunk(2, -1)[::order] for t in (exact, slack))
+            exact, slack = oracle.activation(gate, up), 1.2 * gate_slack * (up.abs() + up_slack) + gate.abs() * up_slack
+        elif activation is not None:
+            exact, slack = oracle.activation(exact, kind=activation), 1.2 * slack  # the steepest that any of them is
+        out = draw.out(exact.shape, dtype, contiguous=tidy)
+        if draw.coin():
+            rows, (gate,) = draw.one_of(
+                (None, [None]), *[draw.modulation(*exact.shape, 1, dtype if tidy else None)] * 3
+            )
+            residual = draw.tensor(*exact.shape, dtype=dtype)
+            size = oracle.wide(oracle.per_token(gate, rows, batch, length), torch.ones(())).abs()
+            exact, slack = (
+                oracle.gated_residual(residual, exact, gate, rows),
+                size * (slack + rounding_error(exact, dtype)),
+            )
+            residual = out.copy_(residual) if draw.coin() else residual
+            options |= {"residual": residual, "gate": gate, "rows": rows, "saturate": draw.coin()}
+        assert fuse.linear(x, weight, bias, **options, out=out) is out
+        assert_rounded(out, exact, slack=slack)
+
+
+@for_many_seeds(share=0.2)
+def test_mla_projection(reach, seed):
+    with drawing(seed) as draw:
+        format, dtype, tidy = draw.one_of(None, "int8", "fp8_block"), draw.one_of(*DTYPES, torch.bfloat16), draw.coin()
+        hidden, q_rank, rank, plain = (
+            16 * draw.number(1, 3 * reach) if tidy else draw.number(8, 36 * reach) for _ in range(4)
+        )
+        sizes = Sizes(hidden, q_rank, rank, draw.number(1, 3), plain, 2 * draw.one_of(8, 32, draw.number(1, 20)))
+        module = fuse.nn.MLAProjection(*test_mla.parts(sizes, dtype), quantize=format)
+        tokens = token_count(draw, reach)
+        x, positions = draw.tensor(tokens, hidden, dtype=dtype), draw.index(50, tokens)
+        table = fuse.RopeTable.build(50, sizes.rotary).to(draw.one_of(*DTYPES))
+
+        first, second = module.qkv_a_proj.weight, module.q_b_proj.weight
+        cut = (lambda t: (t, None)) if draw.coin() else (lambda t: (t[:q_rank], t[q_rank:]))
+        weights = (*cut(first.codes), second.codes) if format else (*cut(first), second)
+        scales = (*cut(first.scales), second.scales) if format else (None,) * 3
+        held = [draw.view(t, tidy) for t in (*weights, module.w_kc, module.q_norm, module.kv_norm, *scales)]
+        outs = [draw.out((tokens, heads, rank + sizes.rotary), dtype, contiguous=tidy) for heads in (sizes.heads, 1)]
+        note(f"{sizes} in {format}")
+        # Only the registered op can be given its outputs.
+        torch.ops.interfuse.mla(x, positions, draw.view(table.cos), draw.view(table.sin), *held, *outs, format, 1e-6)
+
+        exact, staged = (test_mla.exact(module, x, positions, table, rounds) for rounds in (False, True))
+        for out, want, rounded in zip(outs, exact, staged, strict=True):
+            assert_rounded(out, want, noise=5e-6 + torch.finfo(dtype).eps, slack=3 * (rounded - want).abs().max())

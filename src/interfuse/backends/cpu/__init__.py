@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-LLVM = 22
+OLDEST_LLVM = 20  # that of llvmlite 0.45
 
 
 @cache
@@ -22,6 +22,6 @@ def why_unavailable(device: torch.device) -> str | None:
         version = import_module("llvmlite.binding").llvm_version_info[0]
     except (ImportError, OSError) as error:
         return f"llvmlite cannot be imported ({error})"
-    if version != LLVM:  # another could abort the process on an intrinsic that has changed
-        return f"it needs llvmlite 0.50, with LLVM {LLVM}, found LLVM {version}"
+    if version < OLDEST_LLVM:
+        return f"llvmlite 0.45 or later is needed, found one with LLVM {version}"
     return None if target() else "it needs AVX2 or NEON"

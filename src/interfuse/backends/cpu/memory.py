@@ -208,7 +208,7 @@ class Row:
     def _is_contiguous(self) -> bool:
         return isinstance(self.step, int) and self.step == 1
 
-    def _read_some(self, lanes: int, count: Value) -> Value:
+    def _read_some(self, lanes: int, count: Any) -> Value:
         """AVX2 can mask words of four bytes. An odd element after them is read on its own.
 
         Past the end of a row the count is zero or less, and that element is the row's last.
@@ -217,7 +217,7 @@ class Row:
         exists = numbers[: lanes // per_word] < (count >> (per_word - 1)).to(I32)
         zeros = constant(0, I32, exists.lanes).ir
         name = f"llvm.masked.load.v{exists.lanes}i32.p0"
-        vector = instruction(name, zeros.type, self.pointer.ir, exists.ir, zeros).view(self._element)
+        vector = instruction(name, zeros.type, self.pointer.ir, I32(1), exists.ir, zeros).view(self._element)
         if per_word == 1:
             return vector
         return where(numbers.equals((count - 1).to(I32)), self.moved(count - 1)._read(None), vector)
