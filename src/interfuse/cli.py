@@ -26,11 +26,12 @@ from interfuse.bench import (
     output,
     peers,
     quantized_cases,
+    sweep,
 )
 from interfuse.bench.results import CEILING, COMPILED, EAGER, Result
 from interfuse.formats import FORMATS
 
-SUITES = ("ops", "tiny", "stores", "linears", "mla", "cpu", "attention", "random", "models")
+SUITES = ("ops", "tiny", "stores", "linears", "mla", "cpu", "attention", "random", "sweep", "models")
 CPU_SHRINK = 16
 PACKAGES = (
     "interfuse",
@@ -102,11 +103,13 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         return models.run(model_cases.build(name, device, dtype, shrink), device, arguments.skip, arguments.quantize)
 
-    for suite in arguments.suites or [name for name in SUITES if name != "random"]:
+    for suite in arguments.suites or [name for name in SUITES if name not in ("random", "sweep")]:
         if suite == "models":
             yield from ((name, partial(run_model, name)) for name in model_cases.MODELS)
         elif suite == "attention":
             yield from attention.jobs(device, shrink)
+        elif suite == "sweep":
+            yield from sweep.jobs(arguments.count, arguments.seed, shrink, device, arguments.accuracy, arguments.skip)
         elif suite == "cpu":
             yield from cpu.jobs(arguments.shrink or 1, arguments.skip) if device.type == "cpu" else ()
         elif suite == "mla":
@@ -190,7 +193,13 @@ def parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("bench", help="time ops and models beside eager, torch.compile and installed peers")
     add = command.add_argument
-    add("suites", nargs="*", type=_suite, metavar="suite", help=f"{', '.join(SUITES)} (default: all but random)")
+    add(
+        "suites",
+        nargs="*",
+        type=_suite,
+        metavar="suite",
+        help=f"{', '.join(SUITES)} (default: all but the random ones)",
+    )
     add("-k", "--filter", type=_pattern, default="", metavar="REGEX", help="only the cases whose names match")
     add("--quantize", choices=FORMATS, metavar="FORMAT", help="quantize the models; fp8 runs beside torchao")
     add("--accuracy", action="store_true", help="add each op contender's error against float64")
@@ -203,8 +212,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--device", type=_device, help="default: the first GPU, or else the CPU")
     add("--shrink", type=int, choices=[1, 2, 4, 8, 16, 32, 64], help=f"divide sizes (default: {CPU_SHRINK} on a CPU)")
-    add("--count", type=int, default=28, help="of random cases (default: 28)")
-    add("--seed", type=int, default=0, help="of random cases")
+    add("--count", type=int, default=28, help="of random or sweep cases (default: 28)")
+    add("--seed", type=int, default=0, help="of those cases")
     add("--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help="default: bench-results")
     command.set_defaults(run=run_bench)
     return root

@@ -67,10 +67,17 @@ def _block(name: str, length: int, shrink: int, device: torch.device) -> Result:
     return _compare(Result(name), calls, device, rounds=2)
 
 
+def attention_job(length: int, heads: int, dim: int, device: torch.device) -> tuple[str, Callable[[], Result]]:
+    name = f"attention {length} x {heads} x {dim}"
+    return name, partial(_attention, name, length, heads, dim, device)
+
+
+def block_job(length: int, shrink: int, device: torch.device) -> tuple[str, Callable[[], Result]]:
+    name = f"H3 block, {length} tokens"
+    return name, partial(_block, name, length, shrink, device)
+
+
 def jobs(device: torch.device, shrink: int) -> Iterator[tuple[str, Callable[[], Result]]]:
     for length, heads, dim in ((6144, 24, 128), (8448, 24, 128), (16384, 56, 128), (32760, 12, 128), (16384, 32, 64)):
-        name = f"attention {length // shrink} x {heads} x {dim}"
-        yield name, partial(_attention, name, length // shrink, heads, dim, device)
-    for length in (37710, 109062):
-        name = f"H3 block, {length // shrink} tokens"
-        yield name, partial(_block, name, length // shrink, shrink, device)
+        yield attention_job(length // shrink, heads, dim, device)
+    yield from (block_job(length // shrink, shrink, device) for length in (37710, 109062))

@@ -15,7 +15,7 @@ from torch import nn
 import interfuse as fuse
 from interfuse.bench.model_cases import Step
 from interfuse.bench.results import COMPILED, EAGER, OURS, Measurement, Result
-from interfuse.bench.timing import in_turns, wall_time
+from interfuse.bench.timing import glue_time, in_turns, wall_time
 
 ROUNDS, SETTLING_STEPS, STEPS = 4, 2, 3
 TORCHAO = "compiled torchao"
@@ -28,6 +28,15 @@ def accelerated(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         fuse.restore(model)
+
+
+@contextmanager
+def eight_bit_attention(model: nn.Module) -> Iterator[None]:
+    fuse.accelerate(model, attention="8bit")
+    try:
+        yield
+    finally:
+        fuse.accelerate(model, attention="exact")
 
 
 @contextmanager
@@ -56,6 +65,8 @@ def _quantized_contenders(step: Step, format: str, device: torch.device, skip: C
     ours = _twin(step)
     fuse.accelerate(ours.model, quantize=format)
     contenders: dict[str, Contender] = {OURS: (ours, nullcontext)}
+    if device.type == "cuda" and hasattr(step.model, "set_attention_backend"):
+        contenders[f"{OURS}, 8-bit attention"] = ours, eight_bit_attention
     if format != "fp8" or device.type != "cuda" or TORCHAO in skip or not find_spec("torchao"):
         return contenders
     torchao = import_module("torchao.quantization")
@@ -102,4 +113,8 @@ def run(step: Step, device: torch.device, skip: Collection[str] = (), quantize: 
 
     for name, seconds in in_turns({name: partial(read, *both) for name, both in contenders.items()}, ROUNDS).items():
         result.contenders[name].seconds = seconds
+    for name, (own, mode) in contenders.items() if device.type == "cuda" else ():
+        with mode(own.model):
+            own.run()
+            result.contenders[name].glue_seconds = glue_time(own.run)
     return result

@@ -15,7 +15,8 @@ from interfuse.bench.op_cases import Case
 from interfuse.bench.results import CEILING, COMPILED, EAGER, OURS, Measurement, Result
 from interfuse.bench.timing import Call, device_clock, in_turns, input_sets, wall_time
 
-ONE_LAUNCH = "torch.mul"  # beside wall times: what the simplest launch costs on this host
+ONE_LAUNCH = "torch.mul"  # beside the wall times of small cases: what the simplest launch costs on this host
+SMALL_BYTES = 10**7
 
 
 def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs], Call]]:
@@ -28,7 +29,7 @@ def _contenders(case: Case, device: torch.device) -> dict[str, Callable[[Inputs]
 
     contenders = {OURS: case.ours} | {f"{OURS}, {name}": bind for name, bind in case.wrappers.items()}
     if case.flops is None:
-        contenders[ONE_LAUNCH if case.wall else CEILING] = ceiling
+        contenders[ONE_LAUNCH if case.wall and case.bytes_moved < SMALL_BYTES else CEILING] = ceiling
     if case.formula is not None:
         contenders |= {EAGER: lambda inputs: partial(case.formula, inputs), COMPILED: partial(compiled, case.formula)}
     if (recast := case.recast) is not None and not case.wall:
@@ -73,13 +74,14 @@ def _prepare(
         measurement.max_error, measurement.mean_error = _errors(case, calls[0], sets[0])
     if not case.wall:
         return measurement, device_clock(calls, device)
-    calls[0]()
-    return measurement, partial(wall_time, calls[0], device, calls=500, repeats=3)
+    count = min(500, 1 + int(0.02 / min(wall_time(calls[0], device, repeats=1) for _ in range(2))))
+    return measurement, partial(wall_time, calls[0], device, calls=count, repeats=3)
 
 
 @torch.inference_mode()
 def run(case: Case, device: torch.device, accuracy: bool = False, skip: Collection[str] = ()) -> Result:
-    result, clocks = Result(case.name, None if case.wall or case.flops else case.bytes_moved, case.flops), {}
+    streams = not case.flops and not (case.wall and case.bytes_moved < SMALL_BYTES)
+    result, clocks = Result(case.name, case.bytes_moved if streams else None, case.flops), {}
     torch.compiler.reset()  # cases share their formulas' code, and would use up its recompile limit
     for name, bind in _contenders(case, device).items():
         if name.partition(",")[0] in skip:

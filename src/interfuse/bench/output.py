@@ -28,6 +28,7 @@ def _cells(result: Result, found: Measurement) -> dict[str, str]:
             "{:.3f}x" if result.bytes_moved is None else "{:.2f}x",
             1,
         ),
+        "between matmuls": (found.glue_seconds, "{:.1f} ms", 1e3),
         "max error": (found.max_error, "{:.1e}", 1),
         "mean error": (found.mean_error, "{:.1e}", 1),
         "error vs stock": (found.relative_error, "{:.1e}", 1),

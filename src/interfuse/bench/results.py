@@ -11,6 +11,7 @@ class Measurement:
     max_error: float | None = None
     mean_error: float | None = None
     relative_error: float | None = None  # of a model's output against stock's, in the L2 norm
+    glue_seconds: float | None = None  # of a step, in kernels that are neither matmuls nor attention
     peak_bytes: int | None = None
     failure: str | None = None
 

@@ -1,5 +1,6 @@
 """The clocks. Each returns the median of its repeats, in seconds."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,8 @@ import torch
 Call = Callable[[], object]
 
 CPU_CACHE_BYTES = 32 << 20
+# Inductor names its own kernels after the ops beside them, so those that start with "triton_" are never matched.
+MATMULS = re.compile("(?!triton_).*(gemm|gemv|nvjet|cutlass|cublas|sdpa|flash|fmha|(linear|matvec|attention)_kernel)")
 
 
 def synchronize(device: torch.device) -> None:
@@ -63,6 +66,20 @@ def device_clock(calls: Sequence[Call], device: torch.device) -> Callable[[], fl
 
     read.inputs = calls  # type: ignore[attr-defined]  # the graph holds only their addresses
     return read
+
+
+def glue_time(call: Call) -> float:
+    """On a GPU, in kernels that are neither matmuls nor attention. Each counts from the end of the one before it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    microseconds, last = 0.0, 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        if not MATMULS.match(kernel.name):
+            microseconds += kernel.time_range.end - max(last, kernel.time_range.start)
+        last = kernel.time_range.end
+    return microseconds / 1e6
 
 
 def in_turns(clocks: Mapping[str, Callable[[], float]], rounds: int = 4, rest: float = 0.0) -> dict[str, float]:
