@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import interfuse as fuse
 from interfuse.adapters.samples import build, distance
+from interfuse.ops import attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -54,6 +55,7 @@ def blocks(ranks):
     with pytest.raises(ValueError, match=r"ulysses cannot be \d for 3 heads on each rank; it can be \[1, 3\]"):
         fuse.nn.DiTBlock(8, 3, 8, 8, 8).parallelize(mesh_of(ranks, 1))
     if DEVICE == "cuda":
+        attention.FEWEST_QUERIES = 0  # so that these few heads go in 8 bits
         block, inputs = block_and_inputs(5201, torch.bfloat16, batch=1, attention="8bit")
         expected = block.quantize("fp8")(*inputs)
         assert distance(run(block.parallelize(mesh_of(ranks, 1)), *inputs), expected) < 0.005
@@ -69,7 +71,6 @@ def models(ranks):
     from diffusers.hooks import tensor_parallel
 
     from interfuse.adapters import samples
-    from interfuse.ops import attention
 
     samples.TEXT = 9  # three ranks then divide every length, as diffusers needs over gloo
     tensor_parallel._SUPPORTED_TP_DEVICES = (DEVICE,)

@@ -18,7 +18,9 @@ def kernel(request, device, monkeypatch):
     attention = pytest.importorskip("interfuse.backends.triton.attention")
     if request.param == "hopper" and not ON_HOPPER:
         pytest.skip("not on this GPU")
-    monkeypatch.setattr(attention, "choose_kernel", lambda *call: request.param)
+    monkeypatch.setattr(attention, "choose_kernel", lambda target: request.param)
+    for limit in ("SHORTEST", "FEWEST_QUERIES"):
+        monkeypatch.setattr(f"interfuse.ops.attention.{limit}", 0)
     with fuse.use_backend("triton"), device:
         yield
     _OP.forget_plans()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import interfuse as fuse
 from interfuse.bench.formulas import as_list
+from interfuse.ops.attention import eight_bit_at_any_size
 
 CHECKED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8", "int8_convrot", "mxfp8", "nvfp4")
 
@@ -61,12 +62,12 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
             fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
         ),
     }  # fmt: skip
-    heads = randn(3, 1, 5200, 1, 64).unbind()
-    cases["attention in 8 bits"] = partial(fuse.attention, *heads, precision="8bit")
+    cases["attention in 8 bits"] = partial(eight_bit_at_any_size, *randn(3, 1, 700, 2, 64))
     for format in CHECKED_FORMATS:
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
         cases[f"linear, one token in {format}"] = partial(_decoding_linear, rotatable[0, 0], square, format)
+        cases[f"linear, weights alone in {format}"] = partial(_decoding_linear, rotatable, square, format)
         cases[f"linear in {format}"] = partial(_quantized_linear, rotatable, square, square[:, 0].clone(), format)
     return cases
 

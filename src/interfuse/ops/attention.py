@@ -9,6 +9,10 @@ from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
 PRECISIONS = ("exact", "8bit")
 
+# Measured on an H100.
+SHORTEST = 5120  # tokens; with fewer, quantizing takes about as long as it saves
+FEWEST_QUERIES = 50_000  # of all heads and samples; with fewer, the larger tiles leave processors idle
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, precision: str = "exact", key_mask: Tensor | None = None,
@@ -25,10 +29,16 @@ def attention(
         scale: by default `d ** -0.5`.
         out: where to write. It may be q, or a slice of a larger buffer.
     """
+    _check(q, k, v, key_mask, precision, scale)
+    if min(q.shape[1], k.shape[1]) < SHORTEST or q.shape[0] * q.shape[1] * q.shape[2] < FEWEST_QUERIES:
+        precision = "exact"
     if precision == "exact" and out is None:
-        _check(q, k, v, key_mask, precision, scale)
         return _exact(q, k, v, key_mask, scale)
     return _OP.run((q, k, v, key_mask, out), (precision, scale))[0]
+
+
+def eight_bit_at_any_size(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _OP.run((q, k, v, None, None), ("8bit", None))[0]
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:

@@ -18,7 +18,6 @@ from interfuse.backends.triton.codes import to_e4m3
 from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.tiles import conceal, own_strides, reveal, store, take_turn
 
-SHORTEST = 5120  # of q and of k; on an H100, quantizing there takes about as long as it saves
 QUERIES = tl.constexpr(64)  # that a group of four warps takes
 
 
@@ -84,10 +83,8 @@ def attention_kernel(
     finish(sums, total, v_scales, out, strides, sizes, work, (work[2] + query)[:, None], column[None, :], count)
 
 
-def choose_kernel(target: str, q: Tensor, k: Tensor) -> str | None:
+def choose_kernel(target: str) -> str | None:
     """None where torch's exact attention is the faster. On sm_100 cuDNN's is beyond Triton's reach."""
-    if min(q.shape[1], k.shape[1]) < SHORTEST:
-        return None
     return "hopper" if has_hopper_kernels(target) else "portable" if target in ("sm_89", "sm_120", "sm_121") else None
 
 
@@ -96,9 +93,9 @@ def plan(
 ) -> Kernel:
     (batch, length, heads, dim), (key_length, key_heads), device = q.shape, k.shape[1:3], q.device
     q_tiles, k_tiles = batch * heads * cdiv(length, TILE.value), batch * key_heads * cdiv(key_length, TILE.value)
-    choice = choose_kernel(launch.target_of(device), q, k)
+    choice = choose_kernel(launch.target_of(device))
     serves = dim in (64, 128) and q.element_size() == 2 and max(q_tiles, k_tiles) * TILE.value < 2**31 - 256
-    if precision == "exact" or choice is None or not serves:
+    if precision == "exact" or choice is None or not serves or key_length == 0:
         return decline
 
     native, warps = launch.nvidia_arch(device) >= 89, {"num_warps": 4}

@@ -57,9 +57,10 @@ def matvec_launcher(
     (count, heads, depth), width = x.shape, out.shape[-1]
     coding = None if format is None else FORMATS[format]
     block = min(max(next_power_of_2(depth), 128), 1024)
-    rows, plain_scales = 4096 // block, None if coding is None or coding.swizzled else scales
+    tile = 8192 if block == 128 else 4096
+    rows, plain_scales = tile // block, None if coding is None or coding.swizzled else scales
     return launcher(
-        matvec_kernel, count * heads * cdiv(width, rows), x.device, {"num_warps": warps_for(4096, 32, x.device)},
+        matvec_kernel, count * heads * cdiv(width, rows), x.device, {"num_warps": warps_for(tile, 32, x.device)},
         x_strides=own_strides(x), weight_strides=own_strides(weight),
         scale_strides=None if plain_scales is None else scale_strides(own_strides(plain_scales)),
         bias_step=0 if bias is None else bias.stride(0), out_strides=own_strides(out), count=count, FORMAT=coding,
