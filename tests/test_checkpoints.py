@@ -280,6 +280,8 @@ BROKEN = {
     "pre_quant_scale is not supported": ({"weight": FP8, "weight_scale": ONE, "pre_quant_scale": torch.ones(16)}, None),
     "zero points": ({"weight": FP8.view(torch.int8), "weight_scale": ONE, "weight_zero_point": torch.ones(1)}, None),
     "layer.bias is not supported": ({"weight": torch.ones(4, 16), "bias": torch.ones(4)}, None),
+    "layer.rotation.weight is not supported": ({"weight": torch.ones(4, 16), "rotation.weight": torch.eye(16)}, None),
+    "must be true or false": ({"weight": FP8.view(torch.int8), "weight_scale": ONE}, listing(convrot="false")),
     "format version 2": ({"weight": FP8}, {"interfuse": '{"version": 2}'}),
     "must be a JSON object": ({"weight": FP8}, {"_quantization_metadata": '{"layers": {"layer": 1}}'}),
 }
@@ -304,6 +306,9 @@ def test_files_that_are_not_whole_safetensors(tmp_path):
         (tmp_path / "a.safetensors").write_bytes(whole[:size])
         with pytest.raises(fuse.CheckpointError, match=r"a\.safetensors is truncated"):
             loaded(tmp_path, (4, 16))
+    (tmp_path / "a.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 328\n")
+    with pytest.raises(fuse.CheckpointError, match="is a Git LFS pointer"):
+        loaded(tmp_path, (4, 16))
     torch.save({}, tmp_path / "a.pt")
     with pytest.raises(fuse.CheckpointError, match="is a pickle"):
         loaded(tmp_path / "a.pt", (4, 16))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json, section
+from interfuse.checkpoints.files import Checkpoint, CheckpointError, flag, parse_json, section
 from interfuse.checkpoints.layers import (
     Layer,
     Shape,
@@ -49,15 +49,15 @@ def read(file: Checkpoint, name: str, shape: Shape, marking: dict[str, Any]) -> 
         expect(key, file[key], (torch.int8 if format == "int8_tensorwise" else torch.float8_e4m3fn,))
         layer = read_8bit(file, name, scale_key, shape)
     else:
-        raise CheckpointError(f"{name} is in the format {format!r}, which is not supported")
+        raise CheckpointError(f"{name} is in the format {format!r:.60}, which is not supported")
 
     options = section(marking, "params", name) | marking
-    if options.get("convrot"):
+    if flag(options, "convrot", name):
         size = options.get("convrot_groupsize", 256)
         if layer.format != "int8" or size not in tuple(_ROTATED) or shape[1] % size:
             raise CheckpointError(
-                f"{name} has ConvRot in groups of {size!r} on {format} {shape}, which is not supported"
+                f"{name} has ConvRot in groups of {size!r:.60} on {format} {shape}, which is not supported"
             )
         layer = layer._replace(format=_ROTATED[size])
     input_scale = optional_scalar(file, f"{name}.scale_input" if legacy else f"{name}.input_scale")
-    return layer._replace(input_scale=input_scale, weight_only=bool(options.get("full_precision_matrix_mult")))
+    return layer._replace(input_scale=input_scale, weight_only=flag(options, "full_precision_matrix_mult", name))

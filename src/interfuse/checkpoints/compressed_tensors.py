@@ -1,7 +1,7 @@
 """compressed-tensors' block formats. Their scales are in plain rows, and their tensor scales are reciprocals."""
 
 from interfuse.checkpoints.files import Checkpoint, CheckpointError
-from interfuse.checkpoints.layers import Layer, Shape, optional_scalar, read_blocks, scalar
+from interfuse.checkpoints.layers import Layer, Shape, optional_scalar, read_blocks, scalar, sound_scales
 
 
 def read_nvfp4(file: Checkpoint, name: str, shape: Shape) -> Layer:
@@ -12,9 +12,12 @@ def read_nvfp4(file: Checkpoint, name: str, shape: Shape) -> Layer:
         scalar(file, f"{name}.weight_global_scale"),
         optional_scalar(file, f"{name}.input_global_scale"),
     )
-    if weight_scale == 0:
-        raise CheckpointError(f"{name}.weight_global_scale is zero")
-    return layer._replace(tensor_scale=1 / weight_scale, input_scale=1 / input_scale if input_scale else None)
+    return layer._replace(
+        tensor_scale=sound_scales(f"the reciprocal of {name}.weight_global_scale", 1 / weight_scale),
+        input_scale=sound_scales(f"the reciprocal of {name}.input_global_scale", 1 / input_scale)
+        if input_scale
+        else None,
+    )
 
 
 def read_mxfp8(file: Checkpoint, name: str, shape: Shape) -> Layer:

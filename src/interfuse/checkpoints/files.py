@@ -1,6 +1,7 @@
 """One safetensors file or a set of shards, with the configuration that lies beside them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _LARGE = (".weight", ".weight_packed", ".codes")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class CheckpointError(ValueError):
@@ -27,10 +29,27 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
 
 def section(parent: dict[str, Any], key: str, what: str) -> dict[str, Any]:
     """An object within parsed JSON; empty if there is none."""
-    child = parent.get(key) or {}
+    child = {} if parent.get(key) is None else parent[key]
     if not isinstance(child, dict):
         raise CheckpointError(f"{key!r} in {what} must be a JSON object, got {type(child).__name__}")
     return child
+
+
+def flag(parent: dict[str, Any], key: str, what: str) -> bool:
+    """False if there is none. Python would take "false" for true."""
+    if parent.get(key) not in (None, False, True):
+        raise CheckpointError(f"{key!r} in {what} must be true or false, got {parent[key]!r:.60}")
+    return bool(parent.get(key))
+
+
+def _open(shard: Path) -> Any:
+    with shard.open("rb") as file:  # whose errors name the cause; safetensors calls each one a missing file
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{shard.name} is a Git LFS pointer, not the weights; fetch them with `git lfs pull`")
+    try:
+        return safe_open(shard, "pt")
+    except SafetensorError as error:
+        raise CheckpointError(f"{shard.name} is truncated, or is not a safetensors file ({error!s:.200})") from None
 
 
 def _shards(path: Path) -> list[Path]:
@@ -54,8 +73,8 @@ def _shards(path: Path) -> list[Path]:
     if not names:
         raise CheckpointError(f"{path.name} is not an index of shards: it has no weight_map")
     for name in names:
-        if Path(name).name != name or not (path.parent / name).is_file():
-            raise CheckpointError(f"{path.name} names the shard {name!r}, which is not in its folder")
+        if Path(name).name != name or not os.path.isfile(path.parent / name):  # Path's raises on a long name
+            raise CheckpointError(f"{path.name} names the shard {name!r:.120}, which is not in its folder")
     return [path.parent / name for name in names]
 
 
@@ -68,10 +87,7 @@ class Checkpoint:
         self.dry = True
         shards = _shards(path)
         for shard in shards:
-            try:
-                file = safe_open(shard, "pt")
-            except SafetensorError as error:
-                raise CheckpointError(f"{shard.name} is truncated, or is not a safetensors file ({error})") from None
+            file = _open(shard)
             keys = file.keys()
             if repeated := self.files.keys() & keys:
                 raise CheckpointError(f"{min(repeated)} is in more than one shard, among them {shard.name}")

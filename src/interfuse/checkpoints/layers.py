@@ -13,6 +13,7 @@ from interfuse.ops.quantized import Quantized
 
 Shape = tuple[int, int]
 _SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FIRST_BAD_SCALE: dict[str | None, float] = {"fp32": torch.inf, "e4m3": 0x7F, "e8m0": 0xFF}
 
 
 class Layer(NamedTuple):
@@ -43,11 +44,15 @@ def expect(key: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], *shapes: t
     return tensor
 
 
-def float_scales(file: Checkpoint, key: str) -> Tensor:
-    scales = expect(key, file[key], _SCALE_DTYPES).float()
-    if not (scales.isfinite() & (scales >= 0)).all():
+def sound_scales(key: str, scales: Tensor, encoding: str | None = "fp32") -> Tensor:
+    """Those of 8 bits come as bytes, and without their padding, which other tools may leave unwritten."""
+    if not ((scales >= 0) & (scales < _FIRST_BAD_SCALE[encoding])).all():
         raise CheckpointError(f"{key} holds a scale that is negative or not finite")
     return scales
+
+
+def float_scales(file: Checkpoint, key: str) -> Tensor:
+    return sound_scales(key, expect(key, file[key], _SCALE_DTYPES).float())
 
 
 def json_tensor(file: Checkpoint, key: str) -> dict[str, Any]:
@@ -110,7 +115,8 @@ def read_blocks(
     plain = rows, -(-depth // block)
     dtypes = torch.uint8, torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu
     scales = expect(scale_key, file[scale_key], dtypes, swizzled_shape(*plain) if swizzled else plain).view(torch.uint8)
-    return Layer(format, codes, unswizzle(scales)[:rows, : plain[1]] if swizzled else scales)
+    scales = unswizzle(scales)[:rows, : plain[1]] if swizzled else scales
+    return Layer(format, codes, sound_scales(scale_key, scales, FORMATS[format].scale))
 
 
 def ambiguous(name: str, what: str, *producers: str) -> CheckpointError:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -65,17 +66,19 @@ def load_checkpoint(
         loader = _Loader(model, reader, source_of, target)
         for name in holders:
             loader.load(name)
-        _check_unused(file, {source_of(name).name for name in holders} - {""}, whole=layer is None)
+        linears = {source_of(name).name for name in holders if isinstance(model.get_submodule(name), nn.Linear)}
+        _check_unused(file, {source_of(name).name for name in holders} - {""}, linears, whole=layer is None)
         file.dry = False
         loader.shared.clear()
         for name in track(holders, "Loading", console=Console(stderr=True), transient=True, disable=not progress):
             loader.load(name)
 
 
-def _check_unused(file: Checkpoint, modules: set[str], whole: bool) -> None:
+def _check_unused(file: Checkpoint, modules: set[str], linears: set[str], whole: bool) -> None:
+    """What lies anywhere under a linear layer, such as a rotation or a LoRA, is part of it."""
     unused = sorted(key for key in file.unused if key.rpartition(".")[2] not in _HARMLESS)
     for key in unused:
-        if key.rpartition(".")[0] in modules:
+        if key.rpartition(".")[0] in modules or linears.intersection(accumulate(key.split("."), "{}.{}".format)):
             raise CheckpointError(f"{key} is not supported, and its layer would be wrong without it")
     if unused and whole:
         warnings.warn(

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from interfuse.checkpoints.files import Checkpoint, CheckpointError, parse_json
-from interfuse.checkpoints.layers import Layer, Shape, expect, json_tensor, optional_scalar, scalar
+from interfuse.checkpoints.files import Checkpoint, CheckpointError, flag, parse_json
+from interfuse.checkpoints.layers import Layer, Shape, expect, json_tensor, optional_scalar, scalar, sound_scales
 from interfuse.formats import FORMATS, parts
 from interfuse.formats.swizzle import unswizzle
 from interfuse.nn import Linear
@@ -54,21 +54,24 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def check_version(file: Checkpoint) -> None:
     version = parse_json(file.metadata[HEADER], "the header").get("version") if HEADER in file.metadata else VERSION
     if version != VERSION:
-        raise CheckpointError(f"the file has format version {version!r}, and this release reads {VERSION}")
+        raise CheckpointError(
+            f"the file's header gives format version {version!r:.60}, and this release reads {VERSION}"
+        )
 
 
 def read(file: Checkpoint, name: str, shape: Shape) -> Layer:
     entry = json_tensor(file, f"{name}._extra_state")
     if entry.get("format") not in tuple(FORMATS):
-        raise CheckpointError(f"{name} is in the format {entry.get('format')!r}, which is not supported")
+        raise CheckpointError(f"{name} is in the format {entry.get('format')!r:.60}, which is not supported")
     file.unused.discard(f"{name}.weight")  # a state dict has a notice there
     format = FORMATS[entry["format"]]
     codes, scales = (
         part and expect(f"{name}.{key}", file[f"{name}.{key}"], (part.dtype,), part.shape)
         for key, part in zip(("codes", "scales"), parts(format, shape), strict=True)
     )
-    if format.swizzled and isinstance(scales, torch.Tensor):
-        scales = unswizzle(scales)[: shape[0], : -(-shape[1] // format.block)]
+    if isinstance(scales, torch.Tensor):
+        scales = unswizzle(scales)[: shape[0], : -(-shape[1] // format.block)] if format.swizzled else scales
+        sound_scales(f"{name}.scales", scales, format.scale)
     tensor_scale = scalar(file, f"{name}.tensor_scale") if format.tensor_range else None
     input_scale = optional_scalar(file, f"{name}.input_scale")
-    return Layer(entry["format"], codes, scales, tensor_scale, input_scale, bool(entry.get("weight_only")))  # type: ignore[arg-type]
+    return Layer(entry["format"], codes, scales, tensor_scale, input_scale, flag(entry, "weight_only", name))  # type: ignore[arg-type]

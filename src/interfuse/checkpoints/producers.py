@@ -18,9 +18,11 @@ _SCALES = (".weight_scale", ".weight_scale_inv", ".input_scale")
 
 
 def _evident_producer(file: Checkpoint) -> str | None:
-    method, claim = str(file.config.get("quant_method", "")).lower(), file.metadata.get("producer", "").lower()
+    method, claim = str(file.config.get("quant_method") or "").lower(), file.metadata.get("producer", "").lower()
     if method and method not in _METHODS:
-        raise CheckpointError(f"config.json says that the weights are quantized with {method}, which is not supported")
+        raise CheckpointError(
+            f"config.json says that the weights are quantized with {method:.60}, which is not supported"
+        )
     if any(key.endswith((".comfy_quant", "scaled_fp8")) for key in file.files) or "comfy" in claim:
         return "comfyui"
     return next((name for name in _METHODS[:2] if name == method or name in claim), None)
@@ -84,9 +86,10 @@ class Reader:
             return compressed_tensors.read_mxfp8(file, name, shape)
         if file.config.get("weight_block_size") not in (None, [128, 128], [1, 128]):
             raise CheckpointError(
-                f"config.json gives blocks of {file.config['weight_block_size']}; only 128 is supported"
+                f"config.json gives blocks of {file.config['weight_block_size']!r:.60}; "
+                "only [128, 128] and [1, 128] are supported"
             )
-        if (zero := f"{name}.weight_zero_point") in file and file[zero].float().any():
+        if (zero := f"{name}.weight_zero_point") in file and file[zero].flatten().view(torch.uint8).any():
             raise CheckpointError(f"{name} has zero points, which are not supported")
         return read_8bit(file, name, scale_key, shape)._replace(
             input_scale=optional_scalar(file, f"{name}.input_scale")
