@@ -41,6 +41,14 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_sweep_runs_each_kind_of_op(tmp_path):
+    options = ["--count", "9", "--seed", "1", "-k", "graph|eager", "--shrink", "64", "--output", str(tmp_path)]
+    assert main(["bench", "sweep", *options]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert len({result["name"].split()[0] for result in results}) >= 5
+    assert all(found["seconds"] > 0 for result in results for found in result["contenders"].values())
+
+
 @pytest.mark.parametrize(
     "case", [*op_cases.standard_cases(512), *op_cases.random_cases(14, 0, 256)], ids=lambda case: case.name
 )

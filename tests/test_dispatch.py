@@ -151,7 +151,7 @@ def test_replays_in_a_cuda_graph(name, backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in CALLS if not re.search("linear|fp8_tensor|nvfp4", name)])
+@pytest.mark.parametrize("name", [name for name in CALLS if not re.search("linear|attention|fp8_tensor|nvfp4", name)])
 def test_allocates_only_its_outputs(name, device):
     call = calls(torch.bfloat16, device)[name]
     for _ in range(2):

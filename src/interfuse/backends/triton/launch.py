@@ -1,7 +1,8 @@
 """Launch settings, and launching."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from json import JSONDecodeError
 from math import gcd
 from typing import Any
 
@@ -44,6 +45,20 @@ def warps_for(elements: int, per_thread: int, device: torch.device) -> int:
     return min(next_power_of_2(cdiv(elements, lanes * per_thread)), 16)
 
 
+@contextmanager
+def _blaming_the_cache() -> Iterator[None]:
+    """Triton's own errors do not say which folder is at fault."""
+    try:
+        yield
+    except (OSError, JSONDecodeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "kernel image" not in str(error):
+            raise
+        raise RuntimeError(
+            f"Triton's cache in {triton.knobs.cache.dir} is damaged or cannot be written ({error}); "
+            "delete it, or set TRITON_CACHE_DIR to another folder"
+        ) from error
+
+
 def launcher(
     kernel: Any, programs: int, device: torch.device, options: dict[str, int],
     wrap: Callable[[Sequence[Any]], Sequence[Any]] = tuple, **arguments: object,
@@ -63,7 +78,7 @@ def launcher(
         if replay and (only_gpu or torch.cuda.current_device() == index) and replay(current_stream(index), addresses):
             return
         tensors = wrap(tensors)
-        with torch.cuda.device(device) if on_gpu else nullcontext():
+        with torch.cuda.device(device) if on_gpu else nullcontext(), _blaming_the_cache():
             if on_gpu and KNOWN_LAYOUT and alignment not in replays:
                 compiled = kernel.run(*tensors, *fixed, **options, grid=None, warmup=True)
                 replay = replays[alignment] = record(compiled, index, programs, tensors, fixed)

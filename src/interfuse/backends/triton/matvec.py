@@ -15,21 +15,21 @@ from interfuse.formats import FORMATS
 EARLY_LINES = tl.constexpr(32)  # of each row, asked for while the kernel before this one is still running
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "width"])
 def matvec_kernel(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
     x_strides: tl.tuple, weight_strides: tl.tuple, scale_strides: tl.tuple, bias_step: tl.tensor, out_strides: tl.tuple,
-    count: tl.tensor, FORMAT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    count: tl.tensor, width: tl.tensor, FORMAT: tl.constexpr, DEPTH: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[token, head] = weight[:, head] @ x[token, head] + bias. Neighbouring programs read the same rows."""
-    ACROSS: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
+    across = tl.cdiv(width, ROWS)
     token, rest = tl.program_id(0) % count, tl.program_id(0) // count
-    head, row = rest // ACROSS, rest % ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
+    head, row = rest // across, rest % across * ROWS + tl.arange(0, ROWS)[:, None]
     if is_cuda():  # the L2 is coherent, so this is safe even if that kernel writes the weight
         STORED: tl.constexpr = DEPTH // 2 if FORMAT is not None and FORMAT.element == "e2m1" else DEPTH
         lines = tl.arange(0, EARLY_LINES)[None, :] * (1024 // weight.dtype.element_ty.primitive_bitwidth)
-        prefetch(locate(weight, weight_strides, (row, head), lines), (row < WIDTH) & (lines < STORED))
+        prefetch(locate(weight, weight_strides, (row, head), lines), (row < width) & (lines < STORED))
     take_turn()
 
     UNROLL: tl.constexpr = min((DEPTH + BLOCK - 1) // BLOCK, 8 if FORMAT is None else 2)
@@ -37,17 +37,17 @@ def matvec_kernel(
     for start in tl.range(0, DEPTH, BLOCK, loop_unroll_factor=UNROLL):
         columns = start + tl.arange(0, BLOCK)[None, :]
         if FORMAT is None:
-            rows = load(weight, weight_strides, (row, head), columns, (row < WIDTH) & (columns < DEPTH))
+            rows = load(weight, weight_strides, (row, head), columns, (row < width) & (columns < DEPTH))
         else:
             rows = decode_tile(
-                weight, scales, tensor_scale, weight_strides, scale_strides, (row, head), row, row < WIDTH, start,
+                weight, scales, tensor_scale, weight_strides, scale_strides, (row, head), row, row < width, start,
                 FORMAT, DEPTH, ROWS, BLOCK,
             )  # fmt: skip
         sums += rows * load(x, x_strides, (token, head), columns, columns < DEPTH)
     y = tl.sum(sums, 1, keep_dims=True)
     if bias is not None:
-        y += tl.load(bias + row * bias_step, row < WIDTH).to(tl.float32)
-    store(out, out_strides, (token, head), row, row < WIDTH, y)
+        y += tl.load(bias + row * bias_step, row < width).to(tl.float32)
+    store(out, out_strides, (token, head), row, row < width, y)
 
 
 def matvec_launcher(
@@ -64,5 +64,5 @@ def matvec_launcher(
         x_strides=own_strides(x), weight_strides=own_strides(weight),
         scale_strides=None if plain_scales is None else scale_strides(own_strides(plain_scales)),
         bias_step=0 if bias is None else bias.stride(0), out_strides=own_strides(out), count=count, FORMAT=coding,
-        WIDTH=width, DEPTH=depth, ROWS=rows, BLOCK=block,
+        width=width, DEPTH=depth, ROWS=rows, BLOCK=block,
     )  # fmt: skip
