@@ -113,8 +113,9 @@ def test_on_a_real_models_activations(kernel, device, monkeypatch):
         F, "scaled_dot_product_attention", lambda *x, **options: captured.append(x[:3]) or real(*x, **options)
     )
     with torch.device("cpu"), fuse.use_backend("reference"):
-        perplexity.of_smollm()
-    for layer in captured[:: 1 if device.type == "cuda" else 14]:
+        perplexity.of_smollm.__wrapped__()
+    assert len(captured) >= 30
+    for layer in captured[-30 :: 1 if device.type == "cuda" else 14]:
         q, k, v = (x.transpose(1, 2).to(device, BF16) for x in layer)
         q = q if device.type == "cuda" else q[:, :64]
         assert_close(eight_bit(q, k, v), exact(q, k, v), row_bound=0.6)
