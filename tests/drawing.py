@@ -1,6 +1,8 @@
 """Random arguments for the property tests, and the checks that no memory but the outputs was written."""
 
 import math
+import mmap
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,6 +14,8 @@ from oracle import DTYPES, guarded, randn
 import interfuse as fuse
 from interfuse.formats import FORMATS, parts
 
+MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
+
 
 def for_many_seeds(share=1.0):
     """Runs a test for that share of the profile's cases. A smaller seed is no simpler, so none is looked for."""
@@ -19,12 +23,24 @@ def for_many_seeds(share=1.0):
     return lambda test: chosen(given(seed=st.integers(0, 2**31 - 1))(test))
 
 
+def spread_out(shape, dtype, axis):
+    """Room whose last index along `axis` lies past element 2**31. Only the pages that are touched take memory."""
+    others = [1 if number == axis else size for number, size in enumerate(shape)]
+    strides = [math.prod(others[number + 1 :]) for number in range(len(shape))]
+    strides[axis] = 2**31 // max(shape[axis] - 1, 1) + 1 + math.prod(others)
+    size = (strides[axis] * (shape[axis] - 1) + math.prod(others)) * dtype.itemsize
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides)
+
+
 class Draw:
     """Hypothesis picks only a seed. Left to pick each option, it spends most cases on near copies of the simplest."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, backend=None):
         torch.manual_seed(seed)
         self.generator, self.checks = torch.Generator().manual_seed(seed), []
+        self.spreads_out = (backend, sys.platform) == ("cpu", "linux") and self.number(0, 4) == 0
 
     def number(self, low, high):
         return int(torch.randint(low, high + 1, (), generator=self.generator, device="cpu"))
@@ -39,6 +55,8 @@ class Draw:
         """A copy: contiguous, or padded, stepped and permuted. Whatever lies around it would spoil a result."""
         if values is None:
             return None
+        if self.spreads_out and not plain:
+            return spread_out(values.shape, values.dtype, self.number(0, values.dim() - 1)).copy_(values)
         axes, layout = list(range(values.dim())), "whole" if plain else self.one_of("whole", "whole", "rows", "any")
         start, step = (0, 1) if layout == "whole" else (self.one_of(0, 1, 16), 1)
         if layout == "any":
@@ -78,6 +96,8 @@ class Draw:
         return rows, [self.tensor(*shape, dtype=dtype, optional=number > 0) for number, shape in enumerate(shapes)]
 
     def out(self, shape, dtype, contiguous=False):
+        if self.spreads_out and not contiguous:
+            return spread_out(shape, dtype, self.number(0, len(shape) - 1))
         pad = self.one_of(1, 16)
         out, assert_intact = guarded((math.prod(shape),) if contiguous or self.coin() else shape, dtype, pad)
         self.checks.append(assert_intact)
@@ -101,8 +121,8 @@ class Draw:
 
 
 @contextmanager
-def drawing(seed):
-    draw = Draw(seed)
+def drawing(seed, backend):
+    draw = Draw(seed, backend)
     yield draw
     for check in draw.checks:
         check()

@@ -76,8 +76,8 @@ def assert_stored(result, exact, store, slack=0.0):
 
 
 @for_many_seeds()
-def test_adaln(reach, seed):
-    with drawing(seed) as draw:
+def test_adaln(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         format = draw.one_of(None, draw.one_of(*FORMATS))
         shape = batch, length, width = draw.number(1, 3), token_count(draw, reach), row_width(draw, reach, format)
         x, (rows, (scale, shift)) = draw.tensor(*shape), draw.modulation(*shape, 2)
@@ -91,8 +91,8 @@ def test_adaln(reach, seed):
 
 
 @for_many_seeds()
-def test_residual_adaln(reach, seed):
-    with drawing(seed) as draw:
+def test_residual_adaln(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         format = draw.one_of(None, draw.one_of(*FORMATS))
         shape = _, _, width = draw.number(1, 3), token_count(draw, reach), row_width(draw, reach, format)
         x, branch, (rows, (gate, scale, shift)) = draw.tensor(*shape), draw.tensor(*shape), draw.modulation(*shape, 3)
@@ -114,8 +114,8 @@ def test_residual_adaln(reach, seed):
 
 
 @for_many_seeds()
-def test_rope(reach, seed):
-    with drawing(seed) as draw:
+def test_rope(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         batch, length = draw.number(1, 2), draw.one_of(draw.number(1, 6), draw.number(1, 6 * reach))
         dim, q_heads = draw.one_of(draw.number(2, 40), 16 * draw.number(1, 10)), draw.number(1, 20)
         pairs, k_heads = draw.one_of(dim // 2, draw.number(1, dim // 2)), draw.one_of(q_heads, draw.number(1, 20))
@@ -146,8 +146,8 @@ def test_rope(reach, seed):
 
 
 @for_many_seeds()
-def test_activation_and_quantize(reach, seed):
-    with drawing(seed) as draw:
+def test_activation_and_quantize(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         format, kind = draw.one_of(None, *[draw.one_of(*FORMATS)] * 2), draw.one_of(*KINDS, None)
         tokens = [draw.number(1, 3), token_count(draw, reach)][draw.number(0, 2) :]
         width = row_width(draw, reach, format) if format else draw.one_of(row_width(draw, reach), 2056)
@@ -182,8 +182,8 @@ def product_and_slack(x, weight, bias, weight_only):
 
 
 @for_many_seeds()
-def test_linear(reach, seed):
-    with drawing(seed) as draw:
+def test_linear(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         format, dtype = draw.one_of(None, *[draw.one_of(*FORMATS)] * 2), draw.one_of(*DTYPES, torch.bfloat16)
         tidy = draw.coin()  # as in a model, which is all that the fastest kernels take
         batch, length = draw.one_of(1, 1, 2), token_count(draw, reach)
@@ -224,8 +224,8 @@ def test_linear(reach, seed):
 
 
 @for_many_seeds(share=0.2)
-def test_mla_projection(reach, seed):
-    with drawing(seed) as draw:
+def test_mla_projection(backend, reach, seed):
+    with drawing(seed, backend) as draw:
         format, dtype, tidy = draw.one_of(None, "int8", "fp8_block"), draw.one_of(*DTYPES, torch.bfloat16), draw.coin()
         hidden, q_rank, rank, plain = (
             16 * draw.number(1, 3 * reach) if tidy else draw.number(8, 36 * reach) for _ in range(4)
