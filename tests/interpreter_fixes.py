@@ -45,7 +45,6 @@ def install():
     interpreter._convert_float = _convert_float
     interpreter._patch_lang_tensor = patch_tensor_and_index
     builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
-    builder.create_si_to_fp = lambda self, x, kind: self.cast_impl(self.cast_impl(x, tl.float32), kind)
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(  # one rounding, as on a GPU
         (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar

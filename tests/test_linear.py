@@ -27,8 +27,6 @@ def use_tile(monkeypatch, name):
     from interfuse.backends.triton import linear
 
     monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear, name))
-    general = name and (linear.LARGE._replace(depth=128) if name == "LARGE" else linear.SMALL._replace(stages=6))
-    monkeypatch.setattr(linear, "choose_general_tile", lambda *call: general)
 
 
 def operands(dtype, shape=(2, 75, 72), width=272):
@@ -156,24 +154,9 @@ def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend
     assert_intact()
 
 
-@pytest.mark.parametrize("format", scaled.DECODED_FORMATS)
-@pytest.mark.parametrize(("tile", "dtype"), [("SMALL", torch.bfloat16), ("LARGE", torch.float16)])
-def test_a_matmul_decodes_its_weight_without_rounding_it(format, tile, dtype, backend, monkeypatch, device):
-    if backend != "triton" or (device.type == "cuda" and not ON_HOPPER):
-        pytest.skip("this is Hopper's")
-    use_tile(monkeypatch, tile)
-    monkeypatch.setattr(scaled, "decoded_tokens", lambda format, device: 128)
-    x, weight, bias = operands(dtype, (74, 400), 136)
-    weight = fuse.quantize(weight * randn(136, 1).to(x), format)
-    out, assert_intact = guarded((74, 136), dtype, 8)
-    fuse.linear(x, weight, bias, weight_only=True, out=out)
-    assert_rounded(out, exact(x, weight.dequantize(torch.float32), bias), noise=1e-5)
-    assert_intact()
-
-
 @pytest.mark.parametrize(
     ("x_format", "format"),
-    [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("fp8_block",) * 2, ("int8_convrot16",) * 2],
+    [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2],
 )
 @pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", "DEEP", None])
 @pytest.mark.parametrize("activation", [None, "swiglu"])
@@ -185,7 +168,7 @@ def test_quantized_epilogues(x_format, format, tile, activation, backend, monkey
         pytest.skip("not on this GPU")
     if backend == "triton":
         use_tile(monkeypatch, tile)
-    x, weight, bias = operands(torch.bfloat16, (2, 75, 384 if format == "fp8_block" else 272), 288)
+    x, weight, bias = operands(torch.bfloat16, (2, 75, 272), 288)
     x, weight = fuse.quantize(x * randn(2, 75, 1).to(x), x_format), fuse.quantize(weight * randn(288, 1).to(x), format)
     branch = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias, activation)
     out, assert_intact = guarded(branch.shape, x.dtype, 8)

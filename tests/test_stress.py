@@ -44,7 +44,7 @@ def test_codes_past_32_bit_offsets(format, device):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize(("tokens", "format"), [(1, None), (1, "int8"), (40, "int8"), (25344, None)])
+@pytest.mark.parametrize(("tokens", "format"), [(1, None), (1, "int8"), (25344, None)])
 def test_matmuls_past_32_bit_offsets(tokens, format, device):
     x, weight = randn(tokens, 64, dtype=BF16).to(device), randn(512, 64, dtype=BF16).to(device)
     weight = fuse.quantize(weight, format) if format else weight

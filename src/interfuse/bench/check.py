@@ -67,7 +67,6 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
         cases[f"linear, one token in {format}"] = partial(_decoding_linear, rotatable[0, 0], square, format)
-        cases[f"linear, weights alone in {format}"] = partial(_decoding_linear, rotatable, square, format)
         cases[f"linear in {format}"] = partial(_quantized_linear, rotatable, square, square[:, 0].clone(), format)
     return cases
 

@@ -192,8 +192,11 @@ def plan(
     # A norm's registers leave room for too few rows in flight to cover the latency of device memory.
     prefetches = norm is not None and tokens == 1 and x.stride(-1) == 1 and launch.nvidia_arch(x.device) > 0
     options = {"num_warps": warps}
-    if prefetches and all(table is None or table.element_size() == 2 for table in (x, *tables.values())):
-        options["maxnreg"] = 128  # these fit, and a register more would keep a quarter of the programs waiting
+    # The fullest tiles just fit, and a register more would keep a quarter of the programs waiting. Others must not be
+    # given a limit, which ptxas would use up.
+    is_full = min(width, block) > 40 * 32 * warps
+    if prefetches and is_full and all(t is None or t.element_size() == 2 for t in (x, *tables.values())):
+        options["maxnreg"] = 128
     return launcher(
         adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, options,
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),

@@ -18,7 +18,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from interfuse.backends import Kernel, decline
 from interfuse.backends.layout import Ints, as_matrix
-from interfuse.backends.scaled import FEW_TOKENS
 from interfuse.backends.triton import has_hopper_kernels, launch
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
@@ -45,7 +44,6 @@ DEEP = Tile(64, 32, 256, warps=4, stages=4)  # the same on Hopper, which has roo
 HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
-BLOCKWISE_FLOPS = 6e10  # above this, torch's kernel for block scales makes up for its 130 microseconds on the host
 SHORT_COST = 0.7  # the time of a Hopper tile of 128 tokens, as a share of one of 192
 _ROLES = {0: "x", 1: "weight", 3: "out", 8: "out"}  # of the kernels' descriptors, by position
 
@@ -57,22 +55,20 @@ class Job(NamedTuple):
     gated: bool
     up_first: bool
     limit: float | None
-    x_step: int  # from one row's scales to the next's
+    x_step: int  # from one scale to the next
     weight_step: int
-    blockwise: bool  # a row has a scale for each step of the depth, and not just one
-    stages: int
 
 
 @triton.jit
-def _scaled(
-    sums: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, tokens: tl.tuple, columns: tl.tuple,
-    step: tl.tensor, JOB: tl.constexpr,
+def _scale_and_bias(
+    half: tl.tensor, x_scale: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, first: tl.tensor, width: tl.tensor,
+    JOB: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`tokens` and `columns` are numbers, each with a mask of those that exist."""
-    y = sums.to(tl.float32)
-    if x_scales is not None:
-        y *= tl.load(x_scales + tokens[0] * JOB.x_step + step, tokens[1], other=0)
-    return y * tl.load(weight_scales + columns[0] * JOB.weight_step + step, columns[1], other=0)
+    """From raw sums to the linear layer's result, for the weight's rows from `first`."""
+    columns = first + tl.arange(0, half.shape[1])[None, :]
+    exists = columns < (2 * width if JOB.gated else width)
+    half = half.to(tl.float32) * x_scale * tl.load(weight_scales + columns * JOB.weight_step, exists, other=0)
+    return half if bias is None else half + tl.load(bias + columns, exists, other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count", "depth"])
@@ -84,7 +80,6 @@ def linear_kernel(
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     TOKENS: tl.constexpr = x.block_shape[0]
-    DEPTH: tl.constexpr = x.block_shape[1]
     HALF: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = HALF if JOB.gated else 2 * HALF
     across = tl.cdiv(width, STEP)
@@ -93,43 +88,28 @@ def linear_kernel(
     block, first = top + within % height, within // height * STEP
     second = first + (width if JOB.gated else HALF)
 
-    token, left_rows = token_numbers(block, count, TOKENS), first + tl.arange(0, HALF)[None, :]
-    right_rows, weight_rows = left_rows + (second - first), 2 * width if JOB.gated else width
-    tokens, columns = (
-        (token, token < count),
-        ((left_rows, left_rows < weight_rows), (right_rows, right_rows < weight_rows)),
-    )
-
-    SUMS: tl.constexpr = tl.int32 if x.dtype == tl.int8 else tl.float32
-    left, right = tl.zeros((TOKENS, HALF), SUMS), tl.zeros((TOKENS, HALF), SUMS)
+    left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
+    right = tl.zeros((TOKENS, HALF), left.dtype)
     take_turn()
-    for step in tl.range(0, tl.cdiv(depth, DEPTH), num_stages=JOB.stages):
-        slab = x.load([block * TOKENS, step * DEPTH])
-        left_codes = weight.load([first, step * DEPTH]).to(x.dtype).T
-        right_codes = weight.load([second, step * DEPTH]).to(x.dtype).T
-        if JOB.blockwise:
-            left += _scaled(tl.dot(slab, left_codes), x_scales, weight_scales, tokens, columns[0], step, JOB)
-            right += _scaled(tl.dot(slab, right_codes), x_scales, weight_scales, tokens, columns[1], step, JOB)
-        else:
-            left, right = (
-                tl.dot(slab, left_codes, left, out_dtype=SUMS),
-                tl.dot(slab, right_codes, right, out_dtype=SUMS),
-            )
+    for k in range(0, depth, x.block_shape[1]):
+        slab = x.load([block * TOKENS, k])
+        left = tl.dot(slab, weight.load([first, k]).T, left, out_dtype=left.dtype)
+        right = tl.dot(slab, weight.load([second, k]).T, right, out_dtype=right.dtype)
 
-    sums, halves = (left, right), ()  # type: tl.tuple, tl.tuple
-    for i in tl.static_range(2):
-        y = sums[i] if JOB.blockwise else _scaled(sums[i], x_scales, weight_scales, tokens, columns[i], 0, JOB)
-        if bias is not None:
-            y += tl.load(bias + columns[i][0], columns[i][1], other=0).to(tl.float32)
-        halves = halves + (y,)
+    token = token_numbers(block, count, TOKENS)
+    x_scale = tl.load(x_scales + token * JOB.x_step, token < count, other=0)
+    halves = (
+        _scale_and_bias(left, x_scale, weight_scales, bias, first, width, JOB),
+        _scale_and_bias(right, x_scale, weight_scales, bias, second, width, JOB),
+    )
     for i in tl.static_range(STEP // HALF):
         y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
         if residual is not None:
             at, live = token_tile(token, count, sizes, True)
             at, valid = with_row(index, rows, at, live)
-            column = columns[i][0]
+            columns = start + tl.arange(0, HALF)[None, :]
             before = residual.load([block * TOKENS, start]).to(tl.float32)
-            y = add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
+            y = add_gated(before, y, gate, gate_strides, at, columns, (columns < width) & live, valid, JOB.limit)
         out.store([block * TOKENS, start], y.to(out.dtype))
 
 
@@ -151,27 +131,17 @@ def choose_tile(
     """For `count` tokens and a weight of `rows` rows; None where torch's matmul and a second pass are faster."""
     across, processors = cdiv(rows, 2 * HOPPER.half), launch.processors(device)
     on_hopper = has_hopper_kernels(launch.target_of(device))
-    is_small = 4 * cdiv(count, HOPPER.tokens) * across < processors
     if element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has no good matmul
+        is_small = 4 * cdiv(count, HOPPER.tokens) * across < processors
         return (DEEP if is_small else HOPPER) if on_hopper else SMALL if is_small else LARGE
-    if element and on_hopper and is_small and count <= FEW_TOKENS:  # torch's would take longer to launch than to run
-        return DEEP
+    if element and on_hopper and cdiv(count, DEEP.tokens) * cdiv(rows, 2 * DEEP.half) <= processors:
+        return DEEP  # torch's would take longer to launch than to run
     # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
     # 16 bits with no pass to save, the gain is in energy, and shows only in a long matmul. In FP8 it is also host time.
     fewest = 1 if element else 2 if activation == "swiglu" or adds else 12
     waves = max(stack_tiles(count, across, processors)[0], fewest)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
     return HOPPER if on_hopper and useful >= (0.88 if element else 0.94) else None
-
-
-def choose_general_tile(device: torch.device, count: int, rows: int, depth: int) -> Tile | None:
-    """For block scales or for plain tokens, which only the kernel here takes. Its depth is a block's."""
-    if not has_hopper_kernels(launch.target_of(device)) or 2 * count * rows * depth > BLOCKWISE_FLOPS:
-        return None
-    is_small = count <= SMALL.tokens or cdiv(count, LARGE.tokens) * cdiv(rows, 2 * LARGE.half) < launch.processors(
-        device
-    )
-    return SMALL._replace(stages=6) if is_small else LARGE._replace(depth=SMALL.depth)
 
 
 def _describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:
@@ -207,11 +177,9 @@ def _one_token(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> K
 
 
 def _scale_step(scales: Tensor | None) -> int | None:
-    """From one row's scales to the next's; 0 for a tensor scale, and None if there is no one step."""
-    if scales is None or scales.numel() == 1:
-        return 0
-    matrix = as_matrix(scales)
-    return None if matrix is None or (matrix.shape[1] > 1 and matrix.stride(1) != 1) else matrix.stride(0)
+    """From one row's scale to the next; 0 for a tensor scale, and None if there is no one step."""
+    matrix = None if scales is None else as_matrix(scales)
+    return 0 if scales is None or scales.numel() == 1 else None if matrix is None else matrix.stride(0)
 
 
 def plan(
@@ -228,18 +196,13 @@ def plan(
         return _one_token(x, weight, bias, out)
     if dtype.itemsize != 2 or depth == 0 or not all(map(_describable, matrices)) or None in steps:
         return decline
-    if (bias is not None and not bias.is_contiguous()) or (format is not None and FORMATS[format].swizzled):
+    if (bias is not None and not bias.is_contiguous()) or (format is not None and FORMATS[format].block):
         return decline
     if (format, activation) == (None, "gelu_tanh") and x.is_cuda and bias is not None and residual is None:
         return _library_gelu if out.is_contiguous() else decline
 
     element, gated = format and FORMATS[format].element, activation == "swiglu"
-    blockwise = format == "fp8_block"
-    if blockwise or x.dtype != weight.dtype:
-        if (tile := choose_general_tile(x.device, count, len(weight), depth)) is None:
-            return decline
-    else:
-        tile = choose_tile(x.device, count, len(weight), element, activation, residual is not None)
+    tile = choose_tile(x.device, count, len(weight), element, activation, residual is not None)
     if tile is None and element == "e4m3" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
         dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
         return _library_fp8 if dense else decline
@@ -263,8 +226,7 @@ def plan(
         return [matrix(t, _ROLES[slot]) if slot in _ROLES and t is not None else t for slot, t in enumerate(tensors)]
 
     sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
-    limit = torch.finfo(dtype).max if saturate else None
-    job = Job(activation, gated, up_first, limit, *steps, blockwise, tile.stages)  # type: ignore[arg-type]
+    job = Job(activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
     run = launcher(
         function, programs, x.device, {"num_stages": tile.stages} | options, wrap,
         gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, width=width, depth=depth,
