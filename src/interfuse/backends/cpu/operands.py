@@ -27,6 +27,10 @@ class Operand(NamedTuple):
         """Coordinates past those of its own axes are ignored."""
         return Row(self.pointer, self.dtype, self.step).moved(dot(self.strides, coordinates))
 
+    def along(self, axis: int, *coordinates: Any) -> Operand:
+        """The rows along one axis, from a starting point."""
+        return self._replace(pointer=self.at(*coordinates).pointer, strides=(self.strides[axis],))
+
 
 def operand(tensor: Tensor | None, strides: Sequence[int] | None = None) -> Any:
     """By default with the tensor's own strides. The last one is the step."""

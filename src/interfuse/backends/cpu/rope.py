@@ -14,7 +14,7 @@ from interfuse.backends.cpu.vectors import F32, Value, Variable, constant, fma, 
 from interfuse.backends.layout import table_view
 
 PAIRS = 16  # in a vector
-RUN_BYTES = 4096  # that are read in one piece where a head's tokens lie together
+RUN_BYTES = 3072  # that are read in one piece where a head's tokens lie together
 
 
 class Head(NamedTuple):
@@ -113,33 +113,28 @@ def rope_kernel(
             for index, (entry, wide) in enumerate(zip(entries, _parts(wide_table, place, 4), strict=True)):
                 wide.store(span.whole, entry * wide_weight.at(0, index % 2).load(span.whole) if folds else entry)
 
-    def in_next_group(token: Value, number: Value) -> tuple[Value, Value]:
-        if run is None:
-            return token + 1, number
-        return token + where(number + 1 < heads, 0, run), where(number + 1 < heads, number + 1, 0)
-
-    def turn_group(batch: Value, first: Value, size: Value, only: Any) -> None:
-        def member(index: Value) -> tuple[Value, Value]:
-            return (first, index) if run is None else (first + index, only)
-
+    def turn_group(batch: Value, first: Value, number: Any, size: Value, next_group: tuple[Any, Any]) -> None:
+        axis = 2 if run is None else 1
+        xs, outs = x.along(axis, batch, first, number), out.along(axis, batch, first, number)
+        coming = x.along(axis, batch, *next_group)
         if norm is not None:  # all of them first, so that no head waits for its square root
             squares, total = inverses.at(), Variable(constant(0, F32))
             for index in loop(0, size):
-                out.at(batch, *member(index)).prefetch(lines, 2)
-                squares[index] = own = sums_of(x.at(batch, *member(index)), Width(head.dim, LANES, ways=head.ways))[1]
+                outs.at(index).prefetch(lines, 2)
+                squares[index] = own = sums_of(xs.at(index), Width(head.dim, LANES, ways=head.ways))[1]
                 total.set(total + own)
             for index in loop(0, size, 8):
                 mean = squares.load(Span(index, 8)) if norm == "per_head" else (total / size.to(F32)).spread(8)
                 squares.store(Span(index, 8), inverse_deviation(mean / head.dim, eps))
         for index in loop(0, size):
-            (token, number), place = member(index), 0 if run is None else index
-            x.at(batch, *in_next_group(token, number)).prefetch(lines, 2)
+            token, own_head, place = (first, index, 0) if run is None else (first + index, number, index)
+            coming.at(index).prefetch(lines, 2)
             if table_per_head:
-                widen_table(batch, token, number, place)
-            weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, number)
+                widen_table(batch, token, own_head, place)
+            weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, 0 if folds else own_head)
             weights = [None, None, weights[2]] if folds else weights
-            rows = x.at(batch, token, number), out.at(batch, token, number)
-            _turn(head, *rows, _parts(wide_table, place, 4), weights, norm and inverses.at()[index], _parts(copy))
+            inverse = norm and inverses.at()[index]
+            _turn(head, xs.at(index), outs.at(index), _parts(wide_table, place, 4), weights, inverse, _parts(copy))
 
     for batch, start, stop in thread.runs(batches, length):
         for first in loop(start, stop, 1 if run is None else run):
@@ -148,10 +143,11 @@ def rope_kernel(
                 for index in loop(0, count):
                     widen_table(batch, first + index, 0, index)
             if run is None:
-                turn_group(batch, first, heads, None)
+                turn_group(batch, first, 0, heads, (first + 1, 0))
             else:
                 for number in loop(0, heads):
-                    turn_group(batch, first, count, number)
+                    more = number + 1 < heads
+                    turn_group(batch, first, number, count, (first + where(more, 0, run), where(more, number + 1, 0)))
 
 
 def add_steps(
@@ -168,7 +164,9 @@ def add_steps(
     index = None if positions is None else checked_index(program, "positions", positions, rows)
 
     def private(*shape: int) -> Operand:
-        return operand(program.temporary(*shape[:-1], -(-shape[-1] // LANES) * LANES, private=True))
+        """Its strides follow from the head's size, which is compiled in."""
+        buffer = program.temporary(*shape[:-1], -(-shape[-1] // LANES) * LANES, private=True)
+        return Operand(buffer, buffer.dtype, tuple(map(Fixed, buffer.stride()[:-1])), Fixed(1))
 
     for x, weight, out in ((q, q_weight, q_out), (k, k_weight, k_out)):
         if x is None or not x.numel():
