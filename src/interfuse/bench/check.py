@@ -10,6 +10,7 @@ from torch import Tensor
 import interfuse as fuse
 from interfuse.bench.formulas import as_list
 from interfuse.ops.attention import eight_bit_at_any_size
+from interfuse.ops.mla import mla_projection
 
 CHECKED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8", "int8_convrot", "mxfp8", "nvfp4")
 
@@ -56,6 +57,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         "activation, gelu": partial(fuse.activation, narrow, kind="gelu"),
         "activation, gelu_tanh": partial(fuse.activation, x, kind="gelu_tanh"),
         "activation, sigmoid": partial(fuse.activation, narrow[..., :1], narrow, kind="sigmoid"),
+        "linear, MLA": partial(_mla, randn(9, 200), randn(112, 200) / 14, randn(96, 48) / 7, randn(2, 48, 32) / 6, randn(48)),
         "linear, one token": partial(fuse.linear, x[0, 0], x[1], narrow[0, :, 0]),
         "linear, swiglu": partial(fuse.linear, tokens, weight, randn(2 * width), activation="swiglu"),
         "linear, gated residual": partial(
@@ -73,6 +75,11 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
 
 def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor, format: str) -> Tensor:
     return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
+
+
+def _mla(x: Tensor, qkv_a: Tensor, q_b: Tensor, w_kc: Tensor, norm: Tensor) -> tuple[Tensor, ...]:
+    positions, table = torch.arange(len(x), device=x.device), fuse.RopeTable(x[:, :8], x[:, 8:16])
+    return mla_projection(x, positions, table, (qkv_a, None, q_b, w_kc, norm, norm), (None,) * 3, None, 1e-6)[:2]
 
 
 def _decoding_linear(x: Tensor, weight: Tensor, format: str) -> Tensor:

@@ -100,7 +100,8 @@ def rope_kernel(
 
     A group is one head of `run` tokens or, if that is None, every head of one token.
     """
-    (batches, length, heads), lines = sizes, Span(0, min(head.dim, 512))
+    (batches, length, heads), reach = sizes, min(head.dim, 512)  # channels that are prefetched
+    early = 0 if run is None or norm is None else reach // 2  # those of a result that are asked for during the sums
     folds = weight is not None and norm == "per_head"  # the weight into the table, which all heads share
     if weight is not None:
         for number in loop(0, heads if norm == "across_heads" else 1):
@@ -116,11 +117,11 @@ def rope_kernel(
     def turn_group(batch: Value, first: Value, number: Any, size: Value, next_group: tuple[Any, Any]) -> None:
         axis = 2 if run is None else 1
         xs, outs = x.along(axis, batch, first, number), out.along(axis, batch, first, number)
-        coming = x.along(axis, batch, *next_group)
+        coming, coming_out = x.along(axis, batch, *next_group), out.along(axis, batch, *next_group)
         if norm is not None:  # all of them first, so that no head waits for its square root
             squares, total = inverses.at(), Variable(constant(0, F32))
             for index in loop(0, size):
-                outs.at(index).prefetch(lines, 2)
+                outs.at(index).prefetch(Span(0, early), 2)
                 squares[index] = own = sums_of(xs.at(index), Width(head.dim, LANES, ways=head.ways))[1]
                 total.set(total + own)
             for index in loop(0, size, 8):
@@ -128,7 +129,8 @@ def rope_kernel(
                 squares.store(Span(index, 8), inverse_deviation(mean / head.dim, eps))
         for index in loop(0, size):
             token, own_head, place = (first, index, 0) if run is None else (first + index, number, index)
-            coming.at(index).prefetch(lines, 2)
+            coming.at(index).prefetch(Span(0, reach), 2)
+            coming_out.at(index).prefetch(Span(early, reach - early), 2)
             if table_per_head:
                 widen_table(batch, token, own_head, place)
             weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, 0 if folds else own_head)
