@@ -1,7 +1,10 @@
 """What is particular to the CPU back end. The op tests cover its arithmetic."""
 
 import ctypes
+import json
 import mmap
+import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -328,6 +331,15 @@ def test_a_layer_in_two_calls_equals_its_ops(format, dtype, monkeypatch):
     assert len(calls) == len(model.model.layers) - 1
     monkeypatch.setattr(llama, "FEW_TOKENS", 0)
     assert all(torch.equal(result, samples.predict(model, inputs)) for result in short)
+
+
+def test_the_benchmarks_run(tmp_path):
+    options = ["-k", "residual_adaln.*rms|SmolLM2", "--shrink", "64", "--skip", "torch.compile"]
+    command = [sys.executable, "-m", "interfuse", "bench", "cpu", "--device", "cpu", *options, "--output", tmp_path]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})  # apart, as it sets malloc's options
+    rows, model = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert rows["contenders"].keys() == {"interfuse", "copy ceiling", "eager"}
+    assert model["contenders"].keys() == {"interfuse", "interfuse, int8", "eager"}
 
 
 def test_a_recording_with_torchs_arithmetic_in_it_is_not_replayed():

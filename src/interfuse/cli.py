@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from interfuse import backends
+from interfuse.backends.cpu import target
 from interfuse.bench import (
     attention,
     check,
@@ -72,7 +73,7 @@ def run_info(arguments: argparse.Namespace) -> int:
         for name in backends.NAMES:
             reason = backends.why_unavailable(name, device)
             state = f"unavailable: {reason}" if reason else "used" if name == backends.choose(device) else "available"
-            print(f"  {name:10} {state}")
+            print(f"  {name:10} {state}" + (f", with {target().name}" if name == "cpu" and not reason else ""))
     return 0
 
 
@@ -91,6 +92,7 @@ def run_check(arguments: argparse.Namespace) -> int:
 
 def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, Callable[[], Result]]]:
     shrink = arguments.shrink or (CPU_SHRINK if device.type == "cpu" else 1)
+    full_if_named = arguments.shrink or (1 if arguments.suites else shrink)  # for suites that are meant for CPUs too
     suites = {
         "ops": op_cases.standard_cases(shrink),
         "tiny": op_cases.tiny_cases(),
@@ -111,9 +113,9 @@ def _jobs(arguments: argparse.Namespace, device: torch.device) -> Iterator[tuple
         elif suite == "sweep":
             yield from sweep.jobs(arguments.count, arguments.seed, shrink, device, arguments.accuracy, arguments.skip)
         elif suite == "cpu":
-            yield from cpu.jobs(arguments.shrink or 1, arguments.skip) if device.type == "cpu" else ()
+            yield from cpu.jobs(full_if_named, arguments.skip) if device.type == "cpu" else ()
         elif suite == "mla":
-            yield from mla.jobs(device, arguments.shrink or 1, arguments.accuracy, arguments.skip)
+            yield from mla.jobs(device, full_if_named, arguments.accuracy, arguments.skip)
         else:
             yield from (
                 (c.name, partial(ops.run, c, device, arguments.accuracy, arguments.skip)) for c in suites[suite]

@@ -57,7 +57,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         "activation, gelu": partial(fuse.activation, narrow, kind="gelu"),
         "activation, gelu_tanh": partial(fuse.activation, x, kind="gelu_tanh"),
         "activation, sigmoid": partial(fuse.activation, narrow[..., :1], narrow, kind="sigmoid"),
-        "linear, MLA": partial(_mla, randn(9, 200), randn(112, 200) / 14, randn(96, 48) / 7, randn(2, 48, 32) / 6, randn(48)),
+        "linear, MLA": partial(_mla, randn(9, 200), randn(112, 200) / 14, randn(96, 48) / 7, randn(2, 48, 32) / 6),
         "linear, one token": partial(fuse.linear, x[0, 0], x[1], narrow[0, :, 0]),
         "linear, swiglu": partial(fuse.linear, tokens, weight, randn(2 * width), activation="swiglu"),
         "linear, gated residual": partial(
@@ -77,8 +77,9 @@ def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor, format: str) -> T
     return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
 
 
-def _mla(x: Tensor, qkv_a: Tensor, q_b: Tensor, w_kc: Tensor, norm: Tensor) -> tuple[Tensor, ...]:
+def _mla(x: Tensor, qkv_a: Tensor, q_b: Tensor, w_kc: Tensor) -> tuple[Tensor, ...]:
     positions, table = torch.arange(len(x), device=x.device), fuse.RopeTable(x[:, :8], x[:, 8:16])
+    norm = x[0, :48]
     return mla_projection(x, positions, table, (qkv_a, None, q_b, w_kc, norm, norm), (None,) * 3, None, 1e-6)[:2]
 
 
