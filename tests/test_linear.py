@@ -154,6 +154,19 @@ def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend
     assert_intact()
 
 
+@pytest.mark.parametrize("shape", [(2304,), (3, 1, 384)])
+def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
+    if backend != "triton":
+        pytest.skip("the others would expand both")
+    monkeypatch.setattr(scaled, "has_format", lambda format, device: True)
+    x, weight, bias = operands(torch.bfloat16, shape, 48)
+    x, weight = (fuse.quantize(t * torch.logspace(-2, 1, shape[-1]).to(t), "fp8_block") for t in (x, weight))
+    expected = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias)
+    out, assert_intact = guarded(expected.shape, x.dtype)
+    assert_rounded(fuse.linear(x, weight, bias, out=out), expected)
+    assert_intact()
+
+
 @pytest.mark.parametrize(
     ("x_format", "format"),
     [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2],

@@ -15,6 +15,7 @@ from interfuse.formats import FORMATS, MAX_ROW_WIDTH
 Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tensor scale
 
 DECODED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8")  # which the CPU's matmul can read as they are
+MATVEC_TOKENS = 4  # on a GPU; each reads and decodes the weight for itself
 
 _INT8_FORMATS = frozenset(name for name, format in FORMATS.items() if format.element == "int8")
 _DEPTH_MULTIPLES = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}
@@ -50,7 +51,7 @@ def fuses_swiglu(device: torch.device) -> bool:
 def decoded_tokens(format: str, device: torch.device) -> float:
     """How many plain tokens a weight can meet, faster than if it were expanded first."""
     backend = backends.choose(device)
-    return math.inf if backend == "cpu" and format in DECODED_FORMATS else 4 if backend == "triton" else -1
+    return math.inf if backend == "cpu" and format in DECODED_FORMATS else MATVEC_TOKENS if backend == "triton" else -1
 
 
 # What torch.compiler.assume_constant_result does, without its second of imports.

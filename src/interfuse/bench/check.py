@@ -65,6 +65,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
         ),
     }  # fmt: skip
     cases["attention in 8 bits"] = partial(eight_bit_at_any_size, *randn(3, 1, 700, 2, 64))
+    cases["linear, few tokens in fp8_block"] = partial(_quantized_linear, rotatable[0, :3], square, None, "fp8_block")
     for format in CHECKED_FORMATS:
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
@@ -73,7 +74,7 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     return cases
 
 
-def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor, format: str) -> Tensor:
+def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str) -> Tensor:
     return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
 
 

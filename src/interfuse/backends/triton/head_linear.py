@@ -15,6 +15,6 @@ def plan(x: Tensor, weight: Tensor, out: Tensor) -> Kernel:
     run = matvec_launcher(x, weight.transpose(0, 1), None, None, out, None)
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
-        return run((*tensors[:2], None, None, None, tensors[2]), (*addresses[:2], 0, 0, 0, addresses[2]))
+        return run((*tensors[:2], None, None, None, tensors[2], None), (*addresses[:2], 0, 0, 0, addresses[2], 0))
 
     return kernel

@@ -18,6 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from interfuse.backends import Kernel, decline
 from interfuse.backends.layout import Ints, as_matrix
+from interfuse.backends.scaled import MATVEC_TOKENS
 from interfuse.backends.triton import has_hopper_kernels, launch
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
@@ -170,9 +171,14 @@ def _library_fp8(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
     )  # fmt: skip
 
 
-def _one_token(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Kernel:
-    run = matvec_launcher(x.view(1, 1, -1), weight[:, None], None, bias, out.view(1, 1, -1), None)
-    used = itemgetter(0, 1, 8, 9, 2, 10)
+def _few_tokens(
+    x: Tensor, weight: Tensor, bias: Tensor | None, x_scales: Any, weight_scales: Any, out: Tensor, format: str | None
+) -> Kernel:
+    tokens, scales, results = (t if t is None else as_matrix(t) for t in (x, x_scales, out))
+    if tokens is None or results is None or (format and scales is None):
+        return decline
+    run = matvec_launcher(tokens[:, None], weight[:, None], weight_scales, bias, results[:, None], format, scales)
+    used = itemgetter(0, 1, 8, 9, 2, 10, 6)
     return lambda tensors, addresses: run(used(tensors), used(addresses))
 
 
@@ -192,8 +198,10 @@ def plan(
     width, depth, count = out.shape[-1], x.shape[-1], math.prod(out.shape[:-1])
     matrices = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
     steps = _scale_step(x_scales), _scale_step(weight_scales)
-    if count == 1 and depth and format is None and activation is None and residual is None:
-        return _one_token(x, weight, bias, out)
+    # torch's matmul for block scales keeps the host busy for longer than these few tokens take.
+    is_matvec = count <= MATVEC_TOKENS if format == "fp8_block" else count == 1 and format is None
+    if is_matvec and depth and activation is None and residual is None:
+        return _few_tokens(x, weight, bias, x_scales, weight_scales, out, format)
     if dtype.itemsize != 2 or depth == 0 or not all(map(_describable, matrices)) or None in steps:
         return decline
     if (bias is not None and not bias.is_contiguous()) or (format is not None and FORMATS[format].block):

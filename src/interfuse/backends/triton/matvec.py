@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from interfuse.backends import Kernel
+from interfuse.backends.layout import Ints
 from interfuse.backends.triton.codes import scale_strides
 from interfuse.backends.triton.dequantize import decode_tile
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
@@ -18,9 +19,9 @@ EARLY_LINES = tl.constexpr(32)  # of each row, asked for while the kernel before
 @triton.jit(do_not_specialize=["count", "width"])
 def matvec_kernel(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    x_strides: tl.tuple, weight_strides: tl.tuple, scale_strides: tl.tuple, bias_step: tl.tensor, out_strides: tl.tuple,
-    count: tl.tensor, width: tl.tensor, FORMAT: tl.constexpr, DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x_scales: tl.tensor, x_strides: tl.tuple, weight_strides: tl.tuple, scale_strides: tl.tuple, bias_step: tl.tensor,
+    out_strides: tl.tuple, x_scale_strides: tl.tuple, count: tl.tensor, width: tl.tensor,
+    FORMAT: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[token, head] = weight[:, head] @ x[token, head] + bias. Neighbouring programs read the same rows."""
     across = tl.cdiv(width, ROWS)
@@ -43,7 +44,13 @@ def matvec_kernel(
                 weight, scales, tensor_scale, weight_strides, scale_strides, (row, head), row, row < width, start,
                 FORMAT, DEPTH, ROWS, BLOCK,
             )  # fmt: skip
-        sums += rows * load(x, x_strides, (token, head), columns, columns < DEPTH)
+        if x_scales is None:
+            sums += rows * load(x, x_strides, (token, head), columns, columns < DEPTH)
+        else:
+            sums += rows * decode_tile(
+                x, x_scales, None, x_strides, x_scale_strides, (token, head), token, True, start,
+                FORMAT, DEPTH, 1, BLOCK,
+            )  # fmt: skip
     y = tl.sum(sums, 1, keep_dims=True)
     if bias is not None:
         y += tl.load(bias + row * bias_step, row < width).to(tl.float32)
@@ -51,18 +58,23 @@ def matvec_kernel(
 
 
 def matvec_launcher(
-    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, out: Tensor, format: str | None
-) -> Kernel:
-    """For x `[T, H, K]`, a weight or its codes `[N, H, K]`, and out `[T, H, N]`."""
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, out: Tensor, format: str | None,
+    x_scales: Tensor | None = None,
+) -> Kernel:  # fmt: skip
+    """For x `[T, H, K]`, a weight or its codes `[N, H, K]`, and out `[T, H, N]`. With scales, x is codes too."""
     (count, heads, depth), width = x.shape, out.shape[-1]
     coding = None if format is None else FORMATS[format]
     block = min(max(next_power_of_2(depth), 128), 1024)
     tile = 8192 if block == 128 else 4096
-    rows, plain_scales = tile // block, None if coding is None or coding.swizzled else scales
+    rows = tile // block
+
+    def strides_of(scales: Tensor | None) -> Ints | None:
+        return None if scales is None or (coding and coding.swizzled) else scale_strides(own_strides(scales))
+
     return launcher(
         matvec_kernel, count * heads * cdiv(width, rows), x.device, {"num_warps": warps_for(tile, 32, x.device)},
-        x_strides=own_strides(x), weight_strides=own_strides(weight),
-        scale_strides=None if plain_scales is None else scale_strides(own_strides(plain_scales)),
-        bias_step=0 if bias is None else bias.stride(0), out_strides=own_strides(out), count=count, FORMAT=coding,
-        width=width, DEPTH=depth, ROWS=rows, BLOCK=block,
+        x_strides=own_strides(x), weight_strides=own_strides(weight), scale_strides=strides_of(scales),
+        bias_step=0 if bias is None else bias.stride(0), out_strides=own_strides(out),
+        x_scale_strides=strides_of(x_scales), count=count, width=width, FORMAT=coding, DEPTH=depth, ROWS=rows,
+        BLOCK=block,
     )  # fmt: skip

@@ -14,4 +14,5 @@ def plan(
     tokens, results = as_matrix(x), as_matrix(out)
     if tokens is None or results is None:
         return decline
-    return matvec_launcher(tokens[:, None], codes[:, None], scales, bias, results[:, None], format)
+    run = matvec_launcher(tokens[:, None], codes[:, None], scales, bias, results[:, None], format)
+    return lambda tensors, addresses: run((*tensors, None), (*addresses, 0))
