@@ -225,3 +225,16 @@ def test_compiles_to_one_graph(name, device, native):
 @pytest.mark.parametrize("format", ["fp8", "int8_convrot"])
 def test_perplexity_rises_by_less_than_five_percent(format):
     assert perplexity.of_smollm(format, activations=True) < 1.05 * perplexity.of_smollm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_checkpoint_goes_from_a_gpu_to_a_gpu(format, device, tmp_path):
+    (model, inputs), path = build("flux", device, BF16), tmp_path / "model.safetensors"
+    fuse.accelerate(model, quantize=format)
+    fuse.save_checkpoint(model, path)
+    with torch.device("meta"):
+        twin = type(model).from_config(model.config).to(BF16).eval().requires_grad_(False)
+    fuse.load_checkpoint(twin, path, device=device)
+    fuse.accelerate(twin)
+    assert torch.equal(predict(twin, inputs), predict(model, inputs))
