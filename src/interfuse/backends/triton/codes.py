@@ -125,26 +125,20 @@ def from_e8m0(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Along an axis of two. Unlike splitting and joining, a sum leaves the tile in its registers."""
-    return _float(tl.sum(_bits(x), AXIS, keep_dims=True) - _bits(x))
-
-
-@triton.jit
 def rotate(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The Hadamard rotation of each group of SIZE columns, over sqrt(SIZE) so that it cannot overflow.
 
-    It takes one base-4 digit of the index at a time, as two butterflies.
+    It takes one base-4 digit of the index at a time.
     """
-    bit = tl.arange(0, 2)
-    sign = tl.where(bit[None, :, None, None] == bit[None, None, :, None], 1.0, -1.0)
+    GROUPS: tl.constexpr = tile.shape[0] * tile.shape[1] // SIZE
     x = tile * (1 / SIZE)
     for digit in tl.static_range(4):
         if 4**digit < SIZE:
-            x = tl.reshape(x, (tile.numel // 4 ** (digit + 1), 2, 2, 4**digit))
-            x += sign * _swapped(x, 2)
-            x += sign * _swapped(x, 1)
-            x = tl.permute(sign * x, (0, 2, 1, 3))
+            even, odd = tl.split(tl.reshape(x, (GROUPS, SIZE // 4, 2, 2)))
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            even, odd = tl.join((a + b) + (c - d), (a - b) + (c + d)), tl.join((a + b) - (c - d), (c + d) - (a - b))
+            x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
     return tl.reshape(x, tile.shape)
 
 
