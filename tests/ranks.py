@@ -55,7 +55,6 @@ def blocks(ranks):
     with pytest.raises(ValueError, match=r"ulysses cannot be \d for 3 heads on each rank; it can be \[1, 3\]"):
         fuse.nn.DiTBlock(8, 3, 8, 8, 8).parallelize(mesh_of(ranks, 1))
     if DEVICE == "cuda":
-        attention.FEWEST_QUERIES = 0  # so that these few heads go in 8 bits
         block, inputs = block_and_inputs(5201, torch.bfloat16, batch=1, attention="8bit")
         expected = block.quantize("fp8")(*inputs)
         assert distance(run(block.parallelize(mesh_of(ranks, 1)), *inputs), expected) < 0.005
@@ -115,6 +114,7 @@ def death(ranks):
 
 if __name__ == "__main__":
     jobs, rank, ranks, folder = sys.argv[1].split(","), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    attention.SHORTEST = attention.FEWEST_QUERIES = 0  # so that these small calls reach the 8-bit op
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=10), ranks, rank)

@@ -13,7 +13,7 @@ ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 def printed_by_rank_0(jobs, ranks, folder):
     """The time limit is below the process group's, so a rank that hangs fails the test."""
     logs = [folder / f"{rank}.txt" for rank in range(ranks)]
-    command = [sys.executable, HERE / "ranks.py", jobs]
+    command = [sys.executable, "-X", "faulthandler", HERE / "ranks.py", jobs]
     processes = []
     try:
         for rank, log in enumerate(logs):
@@ -37,7 +37,9 @@ def test_four_ranks_match_one(tmp_path):
     assert "ulysses 2 x tp 2" in printed_by_rank_0("blocks", 4, tmp_path)
 
 
-def test_accelerated_models_under_diffusers_parallelism(tmp_path):
+def test_accelerated_models_under_diffusers_parallelism(tmp_path, monkeypatch):
+    """On the CPU: gloo is known to crash in some gathers of CUDA tensors, and NCCL cannot share a GPU."""
+    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
     assert "wan_per_token ulysses 8bit" in printed_by_rank_0("models", 3, tmp_path)
 
 

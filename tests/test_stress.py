@@ -96,7 +96,7 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(device):
         gc.collect()
         return _function.cache_info().currsize, torch.cuda.memory_allocated(), len(gc.get_objects())
 
-    first = footprint_after([200])
+    first = footprint_after([2999, 200])  # one is for torch's matmul and the other for ours
     objects = [footprint_after(range(start, start + MAX_PLANS))[2] for start in (201, 201 + MAX_PLANS)]
     assert footprint_after([200])[:2] == first[:2]
     assert objects[1] < 1.01 * objects[0]

@@ -4,7 +4,6 @@ An adapter says what its block does, step by step. The stream holds each residua
 the norm that follows.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -143,8 +142,8 @@ class Stream:
 
     def narrow(self, start: int, length: int) -> "Stream":
         """A run of the tokens, for a stream whose modulation is not given token by token."""
-        part = copy.copy(self)
-        part.x, part.rows = self.x.narrow(1, start, length), narrow_rows(self.rows, start, length)
+        part = Stream(self.x.narrow(1, start, length), narrow_rows(self.rows, start, length))
+        part.gate, part.sandwich = self.gate, self.sandwich
         part.branch = None if self.branch is None else self.branch.narrow(1, start, length)
         return part
 
