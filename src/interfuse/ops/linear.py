@@ -135,8 +135,8 @@ def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None
     flat_x, flat_out = as_matrix(x), as_matrix(out)
     if flat_x is None or flat_out is None:
         if x.shape[-2] < 128:  # too short to fill a device one sample at a time
-            with torch.autocast(x.device.type, enabled=False):
-                out.copy_(F.linear(x.contiguous(), weight, bias))  # or torch would round before adding the bias
+            _matmul(x.contiguous(), weight, bias, product := out.new_empty(out.shape))
+            out.copy_(product)
             return
         for sample, sample_out in zip(x, out, strict=True):
             _matmul(sample, weight, bias, sample_out)
