@@ -1,11 +1,13 @@
 """What is particular to the CPU back end. The op tests cover its arithmetic."""
 
 import ctypes
+import gc
 import json
 import mmap
 import os
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -233,6 +235,27 @@ def test_a_new_length_compiles_nothing():
     for length in (11, 64, 129, 333):
         run(length)
     assert program._compiled.cache_info().misses == before
+
+
+def test_memory_is_flat_as_the_length_changes(fresh_plans):
+    """All that a plan holds is Python's or NumPy's memory, and compiled code is counted."""
+
+    def held_after(lengths):
+        for length in lengths:
+            x = randn(length, 32, dtype=BF16)
+            fuse.linear(fuse.adaln(x, quantize="int8"), weight, activation="silu", residual=x)
+        forget_plans()  # as an op does when it is full, but at the same point each time
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], program._compiled.cache_info().currsize
+
+    weight = fuse.quantize(randn(32, 32, dtype=BF16), "int8")
+    held_after((1, 2, 3, 400))
+    tracemalloc.start()
+    try:
+        (before, compiled), after = held_after(range(1, 20)), held_after(range(20, 220))
+    finally:
+        tracemalloc.stop()
+    assert after[0] < before + 20_000 and after[1] == compiled
 
 
 INSTRUCTIONS = {
