@@ -27,12 +27,17 @@ def cached(attn: Any, k: Tensor, v: Tensor, cache: Any, kwargs: dict[str, Any]) 
     return (k, v) if cache is None else cache.update(k, v, attn.layer_idx, kwargs=kwargs)
 
 
-def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+def attend_heads(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """By the implementation that the model is set to. q is `[B, S, H, d]`, and k and v are as `cached` gives them."""
     stock = sys.modules[type(attn).__module__]
     run = stock.ALL_ATTENTION_FUNCTIONS.get_interface(attn.config._attn_implementation, stock.eager_attention_forward)
     dropout = attn.attention_dropout if attn.training else 0.0
-    out, weights = run(attn, q.transpose(1, 2), k, v, mask, dropout=dropout, scaling=attn.scaling, **kwargs)
+    return run(attn, q.transpose(1, 2), k, v, mask, dropout=dropout, scaling=attn.scaling, **kwargs)
+
+
+def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """`attend_heads`, and then the output projection."""
+    out, weights = attend_heads(attn, q, k, v, mask, **kwargs)
     return project(attn.o_proj, out.reshape(*q.shape[:2], -1).contiguous()), weights
 
 

@@ -67,11 +67,7 @@ def layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor
     q, k, v = before_attention(x, norms[0], first.variance_epsilon, parts[:9], format, cos, sin, attn.head_dim)
     mask, cache = kwargs.pop("attention_mask", None), kwargs.pop("cache", None)
     k, v = decoder.cached(attn, k, v, cache, kwargs)
-    attend = stock.ALL_ATTENTION_FUNCTIONS.get_interface(
-        attn.config._attn_implementation, stock.eager_attention_forward
-    )
-    dropout = attn.attention_dropout if attn.training else 0.0
-    attended, _ = attend(attn, q.transpose(1, 2), k, v, mask, dropout=dropout, scaling=attn.scaling, **kwargs)
+    attended, _ = decoder.attend_heads(attn, q, k, v, mask, **kwargs)
     return after_attention(x, attended, norms[1], second.variance_epsilon, parts[9:], format)
 
 
