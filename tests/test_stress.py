@@ -112,7 +112,7 @@ def test_a_bad_cache_is_named(fault, tmp_path):
     cache = tmp_path / "cache"
     if fault == "damaged":
         assert compile_one(cache).returncode == 0
-        for path in cache.rglob("*.json"):
+        for path in cache.rglob("activation_kernel.json"):
             path.write_text("")
     else:
         cache.touch()  # permissions would not stop root
