@@ -52,12 +52,12 @@ def narrowest_tile(store: Store, width: int) -> int:
 
 
 @triton.jit
-def _bits(x: tl.tensor) -> tl.tensor:
+def as_bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def _float(bits: tl.tensor) -> tl.tensor:
+def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -65,11 +65,11 @@ def _float(bits: tl.tensor) -> tl.tensor:
 def _round_to_e4m3(x: tl.tensor) -> tl.tuple:
     """The nearest code, and its magnitude. Adding a number whose last bit is worth one step does the rounding."""
     size = tl.minimum(tl.abs(x), 448.0)
-    binade = tl.maximum(_bits(size) & 0x7F800000, 121 << 23)  # subnormal codes have the steps of 2**-6
+    binade = tl.maximum(as_bits(size) & 0x7F800000, 121 << 23)  # subnormal codes have the steps of 2**-6
     magic = binade + (20 << 23)
-    total = size + _float(magic)
-    code = _bits(total) - magic + (binade >> 20) - (121 << 3)
-    return tl.where(x == x, code | (_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8), total - _float(magic)
+    total = size + as_float(magic)
+    code = as_bits(total) - magic + (binade >> 20) - (121 << 3)
+    return tl.where(x == x, code | (as_bits(x) >> 24) & 0x80, 0x7F).to(tl.uint8), total - as_float(magic)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
     """The minimum keeps the sum from fusing with the product before it, which would skip a rounding."""
-    return _bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8)
+    return as_bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8)
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def _to_e2m1(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     code = tl.minimum(size * 2 + ROUNDER, size + (ROUNDER + 2))
     code = tl.minimum(code, tl.minimum(size * 0.5 + (ROUNDER + 4), ROUNDER + 7))
-    return _bits(code) | (_bits(x) >> 28) & 8
+    return as_bits(code) | (as_bits(x) >> 28) & 8
 
 
 @triton.jit
@@ -110,35 +110,38 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
         return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:  # the fields are moved into an fp32, whose larger exponent bias a product then corrects
         size = codes.to(tl.int32) & 0x7F
-        value = _float(size << 20 | (codes.to(tl.int32) & 0x80) << 24) * 2.0**120
+        value = as_float(size << 20 | (codes.to(tl.int32) & 0x80) << 24) * 2.0**120
         return tl.where(size == 0x7F, float("nan"), value)
 
 
 @triton.jit
 def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    return _float((codes.to(tl.int32) & 7) << 22 | (codes.to(tl.int32) & 8) << 28) * 2.0**126
+    return as_float((codes.to(tl.int32) & 7) << 22 | (codes.to(tl.int32) & 8) << 28) * 2.0**126
 
 
 @triton.jit
 def from_e8m0(codes: tl.tensor) -> tl.tensor:
-    return tl.where(codes == 255, float("nan"), _float(tl.maximum(codes.to(tl.int32) << 23, 1 << 22)))
+    return tl.where(codes == 255, float("nan"), as_float(tl.maximum(codes.to(tl.int32) << 23, 1 << 22)))
+
+
+@triton.jit
+def _swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Along an axis of two. Unlike splitting and joining, a sum leaves the tile in its registers."""
+    return as_float(tl.sum(as_bits(x), AXIS, keep_dims=True) - as_bits(x))
 
 
 @triton.jit
 def rotate(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The Hadamard rotation of each group of SIZE columns, over sqrt(SIZE) so that it cannot overflow.
 
-    It takes one base-4 digit of the index at a time.
+    It takes one base-4 digit of the index at a time. It must not permute: Triton 3.6 can lose a permutation of bytes.
     """
-    GROUPS: tl.constexpr = tile.shape[0] * tile.shape[1] // SIZE
     x = tile * (1 / SIZE)
     for digit in tl.static_range(4):
         if 4**digit < SIZE:
-            even, odd = tl.split(tl.reshape(x, (GROUPS, SIZE // 4, 2, 2)))
-            a, c = tl.split(even)
-            b, d = tl.split(odd)
-            even, odd = tl.join((a + b) + (c - d), (a - b) + (c + d)), tl.join((a + b) - (c - d), (c + d) - (a - b))
-            x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
+            x = tl.reshape(x, (tile.numel // 4 ** (digit + 1), 2, 2, 4**digit))
+            neighbour = _swapped(x, 2)
+            x = (x + neighbour) + _swapped(x - neighbour, 1)
     return tl.reshape(x, tile.shape)
 
 
@@ -163,13 +166,13 @@ def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> t
     """From the bits of each block's largest magnitude: its scale as stored, and what its values are multiplied by."""
     if FORMAT.scale == "e8m0":  # the least power of two that brings the peak down to 448, which is 1.75 * 2**8
         code = tl.where(peak < 0x7F800000, tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 0), 255)
-        return code.to(tl.uint8), _float((254 - code) << 23)
+        return code.to(tl.uint8), as_float((254 - code) << 23)
     elif FORMAT.scale == "e4m3":
         overall = tl.maximum(tl.load(tensor_scale), FLOOR)
-        code, scale = _round_to_e4m3(_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest))
+        code, scale = _round_to_e4m3(as_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest))
         return code, tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * overall)))
     else:
-        scale = tl.maximum(_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        scale = tl.maximum(as_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
         return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), tl.div_rn(1.0, scale)
 
 
@@ -197,7 +200,7 @@ def store_result(
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
             # Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale.
-            scale, inverse = _scales(tl.max(_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
+            scale, inverse = _scales(tl.max(as_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
