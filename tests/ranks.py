@@ -64,6 +64,14 @@ def predict(model, inputs):
     return model(**inputs, return_dict=False)[0]
 
 
+def gather(x, gather_dim, group):
+    """torch's functional gather crashes on CUDA tensors over gloo, with stock diffusers too."""
+    parts = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x.contiguous())
+    return torch.cat(parts, gather_dim)
+
+
+@mock.patch("torch.distributed._functional_collectives.all_gather_tensor", gather)
 def models(ranks):
     """diffusers looks for an accelerator, but runs on a CPU once it is past that."""
     from diffusers import ContextParallelConfig, TensorParallelConfig

@@ -37,9 +37,7 @@ def test_four_ranks_match_one(tmp_path):
     assert "ulysses 2 x tp 2" in printed_by_rank_0("blocks", 4, tmp_path)
 
 
-def test_accelerated_models_under_diffusers_parallelism(tmp_path, monkeypatch):
-    """On the CPU: gloo is known to crash in some gathers of CUDA tensors, and NCCL cannot share a GPU."""
-    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
+def test_accelerated_models_under_diffusers_parallelism(tmp_path):
     assert "wan_per_token ulysses 8bit" in printed_by_rank_0("models", 3, tmp_path)
 
 
