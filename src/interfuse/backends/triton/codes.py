@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
@@ -91,8 +91,12 @@ def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
-    """The minimum keeps the sum from fusing with the product before it, which would skip a rounding."""
-    return as_bits(tl.minimum(x, 127.0) + ROUNDER).to(tl.int8)
+    """The sum must not fuse with the product before it, which would skip a rounding."""
+    if is_cuda():
+        x = tl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=r,r,r", [x, ROUNDER], tl.float32, True, pack=1)
+    else:
+        x = tl.minimum(x, 127.0) + ROUNDER
+    return as_bits(x).to(tl.int8)
 
 
 @triton.jit
@@ -125,7 +129,7 @@ def from_e8m0(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Along an axis of two. Unlike splitting and joining, a sum leaves the tile in its registers."""
     return as_float(tl.sum(as_bits(x), AXIS, keep_dims=True) - as_bits(x))
 
@@ -140,8 +144,8 @@ def rotate(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     for digit in tl.static_range(4):
         if 4**digit < SIZE:
             x = tl.reshape(x, (tile.numel // 4 ** (digit + 1), 2, 2, 4**digit))
-            neighbour = _swapped(x, 2)
-            x = (x + neighbour) + _swapped(x - neighbour, 1)
+            neighbour = swapped(x, 2)
+            x = (x + neighbour) + swapped(x - neighbour, 1)
     return tl.reshape(x, tile.shape)
 
 
