@@ -12,6 +12,7 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    """Make none that go unused. Triton reuses their memory, and the GPU overwrites it when it switches processes."""
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(made.index(i), count=ARRIVALS)

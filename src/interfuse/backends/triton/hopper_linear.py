@@ -211,7 +211,7 @@ def linear_kernel(
     )
     staging = (
         gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout),
-        barriers(GROUPS * RING, 1),
+        None if residual is None else barriers(GROUPS * RING, 1),
         gl.allocate_shared_memory(gl.float32, [GROUPS * 2, 2 * HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     hopper.fence_async_shared()
