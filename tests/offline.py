@@ -60,7 +60,7 @@ def compiling_for(target):
         mock.patch.object(launch, "target_of", lambda device: target),
         mock.patch.object(backends, "why_unavailable", lambda name, device: None),
         mock.patch.object(scaled, "has_format", lambda format, device: format in own_matmul),
-        mock.patch.object(scaled, "decoded_tokens", lambda format, device: 4),
+        mock.patch.object(scaled, "decoded_tokens", lambda format, device: 128),
         mock.patch.object(scaled, "torch_serves", lambda *call: False),
         mock.patch.object(Op, "_plan_and_run", lambda self, _, *call: plan_and_run(self, object(), *call)),
         fuse.use_backend("triton"),

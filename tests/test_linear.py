@@ -6,7 +6,6 @@ from oracle import DTYPES, assert_rounded, guarded, randn
 from torch._subclasses import FakeTensorMode
 
 import interfuse as fuse
-from interfuse import backends
 from interfuse.backends import scaled
 from interfuse.formats import FORMATS
 from interfuse.ops.linear import _OP, input_format
@@ -67,14 +66,14 @@ def test_no_less_accurate_than_eager(dtype, activation, up_first):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", [None, "silu", "swiglu"])
-@pytest.mark.parametrize("rows", [None, "index", [(0, 9, 1), (9, 75, 2)]])
+@pytest.mark.parametrize("rows", [None, "one", "index", [(0, 9, 1), (9, 75, 2)]])
 def test_gated_residual(dtype, activation, rows):
     x, weight, bias = operands(dtype)
     branch = exact(x, weight, bias, activation)
     residual, gate = randn(*branch.shape, dtype=dtype), randn(3, 2, branch.shape[-1], dtype=dtype)
-    gate, rows = (
-        (gate[0, :, None], None) if rows is None else (gate, torch.randint(3, (75,)) if rows == "index" else rows)
-    )
+    if rows in (None, "one"):
+        gate, rows = gate[0, 0] if rows else gate[0, :, None], None
+    rows = torch.randint(3, (75,)) if rows == "index" else rows
     expected = oracle.gated_residual(residual, branch, gate, rows)
     options = {"activation": activation, "residual": residual, "gate": gate, "rows": rows}
     assert_close(fuse.linear(x, weight, bias, **options), expected, dtype)
@@ -125,23 +124,21 @@ def test_a_quantized_weight(format, dtype, monkeypatch, backend):
     seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
     assert out.dtype == dtype and torch.equal(out[0, 1], bias)
     assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))
-    decodes = backend == backends.choose(packed.device) and scaled.decoded_tokens(format, packed.device) > 74
-    if meets is None and decodes:  # nothing is rounded
-        assert_rounded(out, exact(x, packed.dequantize(torch.float32), bias))
-    elif meets is None:  # no loss beyond the weight's
-        assert torch.equal(out, fuse.linear(x, packed.dequantize(), bias))
+    if meets is None:  # no loss beyond the weight's, which only the CPU's matmul does not round to the dtype
+        is_rounded = backend != "cpu" or format not in scaled.DECODED_FORMATS
+        assert_rounded(out, exact(x, packed.dequantize(dtype if is_rounded else torch.float32), bias))
     given = fuse.quantize(x, format)
     assert_product(fuse.linear(given, packed), exact(given.dequantize(torch.float32), packed.dequantize(torch.float32)))
     assert torch.equal(fuse.linear(given, weight), fuse.linear(given.dequantize(), weight))
 
 
 @pytest.mark.parametrize("format", [None, *FORMATS])
-@pytest.mark.parametrize(("tokens", "depth"), [((), 768), ((3, 1), 2304), ((1,), 40)])
+@pytest.mark.parametrize(("tokens", "depth"), [((), 768), ((3, 1), 2304), ((1,), 40), ((5,), 1304), ((2, 64), 768)])
 def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend, monkeypatch):
     if format and depth % max(FORMATS[format].rotation, 1):
         pytest.skip("the rotation does not divide this width")
     if backend == "triton":
-        monkeypatch.setattr(scaled, "decoded_tokens", lambda format, device: 4)
+        monkeypatch.setattr(scaled, "decoded_tokens", lambda format, device: 128)
     values, weight, bias = operands(torch.bfloat16, (*tokens, depth), 37)
     x, weight = (
         guarded(values.shape, values.dtype, 8)[0].copy_(values),
@@ -150,7 +147,7 @@ def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend
     expected = exact(x, weight.dequantize(torch.float32) if format else weight, bias)
     out, assert_intact = guarded(expected.shape, x.dtype)
     fuse.linear(x, weight, bias, weight_only=True, out=out)
-    assert_rounded(out, expected, noise=2e-6 if backend == "triton" and len(tokens) < 2 else 8e-3)
+    assert_rounded(out, expected, noise=2e-6 if backend == "triton" and tokens in ((), (1,)) else 8e-3)
     assert_intact()
 
 
@@ -169,7 +166,7 @@ def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
 
 @pytest.mark.parametrize(
     ("x_format", "format"),
-    [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2],
+    [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2, ("fp8_block",) * 2],
 )
 @pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", "DEEP", None])
 @pytest.mark.parametrize("activation", [None, "swiglu"])
@@ -181,7 +178,7 @@ def test_quantized_epilogues(x_format, format, tile, activation, backend, monkey
         pytest.skip("not on this GPU")
     if backend == "triton":
         use_tile(monkeypatch, tile)
-    x, weight, bias = operands(torch.bfloat16, (2, 75, 272), 288)
+    x, weight, bias = operands(torch.bfloat16, (2, 75, 384 if format == "fp8_block" else 272), 288)
     x, weight = fuse.quantize(x * randn(2, 75, 1).to(x), x_format), fuse.quantize(weight * randn(288, 1).to(x), format)
     branch = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias, activation)
     out, assert_intact = guarded(branch.shape, x.dtype, 8)

@@ -12,7 +12,7 @@ from interfuse.adapters import joint
 from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
-from interfuse.nn.pieces import feeding, is_splittable, project, project_pair, project_rows
+from interfuse.nn.pieces import feeding, fuses_swiglu_in_rows, is_splittable, project, project_pair, project_rows
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate
 from interfuse.ops.activation import activation
 
@@ -106,9 +106,12 @@ def single_attention(
         return _attend(self, q, k, v, attention_mask, **kwargs)
 
     x, up, down, width = hidden_states, self.to_qkv_mlp_proj, self.to_out, 3 * self.inner_dim
-    if is_splittable(up, x) and is_splittable(down, x):  # SwiGLU can then run inside its own matmul
-        attended = attend(project_rows(up, x, slice(width)))
-        return project_pair(down, attended, project_rows(up, x, slice(width, None), activation="swiglu"))
+    if fuses_swiglu_in_rows(up, x):
+        attended = attend(project_rows(up, x, 0, width))
+        h = project_rows(up, x, width, 2 * self.mlp_hidden_dim, activation="swiglu")
+        if is_splittable(down, attended):
+            return project_pair(down, attended, h)
+        return project(down, activation(h, kind=None, prefix=attended, **feeding(x.dtype, down)))
     product = project(up, x)
     width = product.shape[-1] * width // (width + 2 * self.mlp_hidden_dim)  # tensor parallelism leaves a share of each
     halves = product[..., width:].chunk(2, -1)

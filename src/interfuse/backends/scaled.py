@@ -16,6 +16,7 @@ Operand = tuple[Tensor, Any, Any]  # a matrix of codes, its scales and its tenso
 
 DECODED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8")  # which the CPU's matmul can read as they are
 MATVEC_TOKENS = 4  # on a GPU; each reads and decodes the weight for itself
+DECODED_TOKENS = 128  # on a GPU; with more, expanding the weight once costs less
 
 _INT8_FORMATS = frozenset(name for name, format in FORMATS.items() if format.element == "int8")
 _DEPTH_MULTIPLES = {"fp8_block": 128, "mxfp8": 32, "nvfp4": 32}
@@ -43,19 +44,21 @@ def has_format(format: str, device: torch.device) -> bool:
     return format in _native_formats(device)
 
 
-def fuses_swiglu(device: torch.device) -> bool:
-    """Whether a large quantized matmul can be expected to apply SwiGLU itself."""
+def runs_hopper_kernels(device: torch.device) -> bool:
+    """If so, a large quantized matmul applies SwiGLU itself, and 16-bit attention has a kernel."""
     return device.type == "cuda" and has_format("fp8", device) and has_hopper_kernels(target_name(device))
 
 
 def decoded_tokens(format: str, device: torch.device) -> float:
     """How many plain tokens a weight can meet, faster than if it were expanded first."""
     backend = backends.choose(device)
-    return math.inf if backend == "cpu" and format in DECODED_FORMATS else MATVEC_TOKENS if backend == "triton" else -1
+    if backend == "triton":
+        return MATVEC_TOKENS if FORMATS[format].rotation else DECODED_TOKENS
+    return math.inf if backend == "cpu" and format in DECODED_FORMATS else -1
 
 
 # What torch.compiler.assume_constant_result does, without its second of imports.
-for _question in (has_format, fuses_swiglu, decoded_tokens):
+for _question in (has_format, runs_hopper_kernels, decoded_tokens):
     _question._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from interfuse.backends.scaled import fuses_swiglu
+from interfuse.backends.scaled import runs_hopper_kernels
+from interfuse.formats import FORMATS
 from interfuse.nn.bare import is_bare
 from interfuse.nn.linear import Linear
 from interfuse.nn.stacking import Stack, together
@@ -72,7 +73,7 @@ def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: A
     store = feeding(x.dtype, consumer)
     if not store:
         return project(layer, x, **activation)
-    if activation["activation"] == "swiglu" and fuses_swiglu(x.device):
+    if activation["activation"] == "swiglu" and runs_hopper_kernels(x.device):
         # A row's scale cannot be found inside a matmul, but this pass reads half of what the other way would.
         return quantize(project(layer, x, **activation), store["quantize"], tensor_scale=store["tensor_scale"])
     return epilogue(project(layer, x), **activation, **store)
@@ -93,9 +94,18 @@ def is_splittable(layer: nn.Module, x: Activations) -> bool:
     return type(layer) is nn.Linear and is_direct(layer, x)
 
 
-def project_rows(layer: Any, x: Activations, rows: slice, **stages: Any) -> Tensor:
-    """Some of a splittable layer's outputs."""
-    return linear(x, layer.weight[rows], None if layer.bias is None else layer.bias[rows], **stages)
+def fuses_swiglu_in_rows(layer: Any, x: Activations) -> bool:
+    """Whether some of a layer's outputs are worth a matmul of their own, for SwiGLU to run inside it."""
+    if type(layer) is not Linear:
+        return is_splittable(layer, x)
+    is_coded = isinstance(x, Quantized) and not FORMATS[layer.format].block and is_direct(layer, x)
+    return is_coded and runs_hopper_kernels(x.device)
+
+
+def project_rows(layer: Any, x: Activations, start: int, length: int, **stages: Any) -> Tensor:
+    """Some of a layer's outputs."""
+    bias = None if layer.bias is None else layer.bias.narrow(0, start, length).to(x.dtype)
+    return linear(x, layer.weight.narrow(0, start, length), bias, **stages)
 
 
 def project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:

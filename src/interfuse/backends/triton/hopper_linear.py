@@ -88,24 +88,26 @@ def _chunks(half: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load_columns(vector: gl.tensor, step: gl.constexpr, firsts: gl.tuple, rows: gl.tensor) -> gl.tensor:
-    """A scale or a bias for each column of a tile."""
-    column = gl.arange(0, 2 * HALF, gl.BlockedLayout([2], [32], [4], [0]))
-    row = gl.where(column < HALF, firsts[0] + column, firsts[1] + column - HALF)
-    return gl.load(vector + row * step, row < rows, other=0)
+def _load_columns(vector: gl.tensor, step: gl.tensor, firsts: gl.tuple, rows: gl.tensor) -> gl.tuple:
+    """A scale, a bias or a gate for each column of a tile's halves, or ones if there is no such vector."""
+    column = gl.arange(0, HALF, gl.BlockedLayout([1], [32], [4], [0]))
+    if vector is None:
+        return 1.0, 1.0
+    else:
+        return [gl.load(vector + (first + column) * step, first + column < rows, other=0) for first in firsts]
 
 
 @gluon.jit
 def _scale_and_bias(
-    sums: gl.tensor, x_scale: gl.tensor, scales: gl.tensor, biases: gl.tensor, CHUNK_INDEX: gl.constexpr
+    sums: gl.tensor, x_scale: gl.tensor, scales: gl.tensor, biases: gl.tensor, half: gl.tensor, START: gl.constexpr
 ) -> gl.tensor:
-    """`scales` and `biases` are in shared memory, or None."""
+    """`scales` and `biases` are in shared memory, or None. `half` counts through all groups."""
     COLUMNS: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     y = sums.to(gl.float32)
     if scales is not None:
-        y = y * x_scale * scales.slice(CHUNK_INDEX * CHUNK, CHUNK).load(COLUMNS)[None, :]
+        y = y * x_scale * scales.index(half).slice(START, CHUNK).load(COLUMNS)[None, :]
     if biases is not None:
-        y += biases.slice(CHUNK_INDEX * CHUNK, CHUNK).load(COLUMNS)[None, :]
+        y += biases.index(half).slice(START, CHUNK).load(COLUMNS)[None, :]
     return y
 
 
@@ -119,78 +121,83 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 def _multiply(
     bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
     weight_scales: gl.tensor, out: gl.tensor, gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple,
-    extent: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, GROUP: gl.constexpr,
+    extent: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, group: gl.tensor,
 ) -> None:  # fmt: skip
     x_tiles, weight_tiles, full, empty = pipe
-    buffers, arrived, columns = staging
+    buffers, arrived = staging[:2]
     DEPTH: gl.constexpr = x_tiles.shape[2]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, DEPTH // 4])
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
-    scales = None if weight_scales is None else columns.index(2 * GROUP)
-    biases = None if bias is None else columns.index(2 * GROUP + 1)
+    scales = None if weight_scales is None and not JOB.one_gate else staging[2]
+    biases = None if bias is None else staging[3]
+    shared_gate, own_gate = gate if JOB.one_gate else None, None if JOB.one_gate else gate
     width, stage, phase = extent[2], 0, 0
     weight_rows = 2 * width if JOB.gated else width
-    tiles = (extent[0] if GROUP == GROUPS - 1 else extent[0] + extent[1]) * _across(extent, JOB)
+    tiles = gl.where(group == GROUPS - 1, extent[0], extent[0] + extent[1]) * _across(extent, JOB)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         top, firsts, is_short = _place(tile, extent, JOB)
-        top += GROUP * SLAB
+        top += group * SLAB
         # What the epilogue needs is asked for now, and arrives behind the sums.
         token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
         x_scale = 1.0 if x_scales is None else gl.load(x_scales + token * JOB.x_step, token < count, other=0)
-        if weight_scales is not None:
-            column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, weight_rows)
-        if bias is not None:
-            column_biases = _load_columns(bias, 1, firsts, weight_rows)
+        column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, weight_rows)
+        column_biases = _load_columns(bias, 1, firsts, weight_rows)
+        column_gates = _load_columns(shared_gate, 1, firsts, weight_rows)
         if residual is not None:
             tma.store_wait(0)
             barrier()
             for i in gl.static_range(RING):
-                slot = GROUP * RING + i
+                slot = group * RING + i
                 _fetch_residual(residual, top, firsts[0] + i * CHUNK, buffers.index(slot), arrived.index(slot))
 
         left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
         right = gl.zeros((SLAB, HALF), left.dtype, SUMS)
         for _ in range(gl.cdiv(extent[3], DEPTH)):
             mbarrier.wait(full.index(stage), phase)
-            slab = x_tiles.index(stage * GROUPS + GROUP)
+            slab = x_tiles.index(stage * GROUPS + group)
             left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
             right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
             left, right = hopper.warpgroup_mma_wait(0, (left, right))
             mbarrier.arrive(empty.index(stage))
-            if GROUP == 0:  # for the last group, which has left once the short tiles begin
-                mbarrier.arrive(empty.index(stage), pred=is_short)
+            if is_short and group == 0:  # for the last group, which has left once the short tiles begin
+                mbarrier.arrive(empty.index(stage))
             stage, phase = advance(stage, phase, STAGES)
 
-        if scales is not None:
-            scales.store(column_scales)
-        if biases is not None:
-            biases.store(column_biases.to(gl.float32))
+        for i in gl.static_range(2):
+            factor = gl.cast(column_gates[i], gl.float32)
+            if scales is not None:
+                scales.index(2 * group + i).store(factor * column_scales[i])
+            if biases is not None:
+                biases.index(2 * group + i).store(factor * column_biases[i].to(gl.float32))
         if residual is not None:
             at, live = token_tile(token, count, sizes, True)
             at, valid = with_row(index, rows, at, live)
-        sums = _chunks(left) + _chunks(right)
-        for i in gl.static_range(RING if JOB.gated else 2 * RING):
-            first, slot = firsts[0] + i * CHUNK, GROUP * RING + i % RING
-            y = _scale_and_bias(sums[i], x_scale, scales, biases, i)
-            other = _scale_and_bias(sums[i + RING], x_scale, scales, biases, i + RING) if JOB.gated else None
-            y = activate_product(y, other, JOB)
-            if residual is None:
-                tma.store_wait(RING - 1)
+        for half in range(1 if JOB.gated else 2):  # unrolled, this would take twice as long to compile
+            sums, others = _chunks(left), _chunks(right)
+            for i in gl.static_range(RING):
+                first, slot = firsts[0] + half * HALF + i * CHUNK, group * RING + i
+                y = _scale_and_bias(sums[i], x_scale, scales, biases, 2 * group + half, i * CHUNK)
+                up = _scale_and_bias(others[i], x_scale, scales, biases, 2 * group + 1, i * CHUNK) if JOB.gated else y
+                y = activate_product(y, up, JOB)
+                if residual is None:
+                    tma.store_wait(RING - 1)
+                    barrier()
+                else:
+                    mbarrier.wait(arrived.index(slot), half)
+                    before = buffers.index(slot).load(LAYOUT).to(gl.float32)
+                    column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
+                    mask = (column < width) & live
+                    y = add_gated(before, y, own_gate, gate_strides, at, column, mask, valid, JOB.limit)
+                buffers.index(slot).store(y.to(out.dtype))
+                hopper.fence_async_shared()
                 barrier()
-            else:
-                mbarrier.wait(arrived.index(slot), i // RING)
-                before = buffers.index(slot).load(LAYOUT).to(gl.float32)
-                column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
-                y = add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
-            buffers.index(slot).store(y.to(out.dtype))
-            hopper.fence_async_shared()
-            barrier()
-            tma_store(out, [top, first], buffers.index(slot))
-            if residual is not None and i >= 1 and i <= RING:  # the buffer before this one is free again
-                tma.store_wait(1)
-                barrier()
-                slot = GROUP * RING + i - 1
-                _fetch_residual(residual, top, first + (RING - 1) * CHUNK, buffers.index(slot), arrived.index(slot))
+                tma_store(out, [top, first], buffers.index(slot))
+                if residual is not None and half == (1 if i == 0 else 0):  # the buffer before this one is free again
+                    tma.store_wait(1)
+                    barrier()
+                    last = group * RING + (i + RING - 1) % RING
+                    _fetch_residual(residual, top, first + (RING - 1) * CHUNK, buffers.index(last), arrived.index(last))
+            left = right
     tma.store_wait(0)
 
 
@@ -212,7 +219,8 @@ def linear_kernel(
     staging = (
         gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout),
         None if residual is None else barriers(GROUPS * RING, 1),
-        gl.allocate_shared_memory(gl.float32, [GROUPS * 2, 2 * HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [GROUPS * 2, HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [GROUPS * 2, HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     hopper.fence_async_shared()
     extent = (tall, short, width, depth)
@@ -220,11 +228,11 @@ def linear_kernel(
     gl.warp_specialize(
         [
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 0)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(0))),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 1)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(1))),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, 2)),
+                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(2))),
             (_feed, (x, weight, pipe, extent, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first

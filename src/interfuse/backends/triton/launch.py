@@ -15,6 +15,7 @@ from interfuse.backends.triton.replay import KNOWN_LAYOUT, Replay, record
 
 # Registers per thread at the launch of a Gluon kernel. Its feeding warp then gives its share away.
 HOPPER_OPTIONS = {"num_warps": 4, "maxnreg": 128}
+SHORT_COST = 0.7  # the time of a Gluon kernel's tile of 128 tokens, as a share of one of 192
 
 
 def next_power_of_2(n: int) -> int:
@@ -37,6 +38,12 @@ def nvidia_arch(device: torch.device) -> int:
 
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def waves(tall: int, tiles: int, processors: int) -> float:
+    """The time, in tall tiles, of `tiles` that begin with `tall` tall ones and end in short ones."""
+    tall_waves = cdiv(tall, processors)
+    return tall_waves + SHORT_COST * (cdiv(tiles, processors) - tall_waves)
 
 
 def warps_for(elements: int, per_thread: int, device: torch.device) -> int:

@@ -42,10 +42,10 @@ class Tile(NamedTuple):
 LARGE = Tile(128, 64, 64, warps=8)  # within 64 KB of shared memory
 SMALL = Tile(64, 32, 128, warps=4)  # for too few tokens to fill the GPU otherwise
 DEEP = Tile(64, 32, 256, warps=4, stages=4)  # the same on Hopper, which has room to hide the latency of memory
+MEDIUM = Tile(64, 64, 128, warps=4, stages=4)  # two to a Hopper processor
 HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
-SHORT_COST = 0.7  # the time of a Hopper tile of 128 tokens, as a share of one of 192
 _ROLES = {0: "x", 1: "weight", 3: "out", 8: "out"}  # of the kernels' descriptors, by position
 
 
@@ -56,20 +56,27 @@ class Job(NamedTuple):
     gated: bool
     up_first: bool
     limit: float | None
-    x_step: int  # from one scale to the next
+    one_gate: bool  # all tokens share it, so it can join the scales and the bias
+    blockwise: bool  # each step of the depth has scales of its own
+    x_step: int  # from one row's scales to the next
     weight_step: int
 
 
 @triton.jit
-def _scale_and_bias(
-    half: tl.tensor, x_scale: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, first: tl.tensor, width: tl.tensor,
-    JOB: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """From raw sums to the linear layer's result, for the weight's rows from `first`."""
-    columns = first + tl.arange(0, half.shape[1])[None, :]
-    exists = columns < (2 * width if JOB.gated else width)
-    half = half.to(tl.float32) * x_scale * tl.load(weight_scales + columns * JOB.weight_step, exists, other=0)
-    return half if bias is None else half + tl.load(bias + columns, exists, other=0).to(tl.float32)
+def _weight_rows(first: tl.tensor, width: tl.tensor, HALF: tl.constexpr, JOB: tl.constexpr) -> tl.tuple:
+    """As a row of a tile, and which of them exist."""
+    rows = first + tl.arange(0, HALF)[None, :]
+    return rows, rows < (2 * width if JOB.gated else width)
+
+
+@triton.jit
+def _scaled(sums: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, rows: tl.tuple, JOB: tl.constexpr) -> tl.tensor:
+    return sums.to(tl.float32) * x_scale * tl.load(scales + rows[0] * JOB.weight_step, rows[1], other=0)
+
+
+@triton.jit
+def _biased(y: tl.tensor, bias: tl.tensor, rows: tl.tuple) -> tl.tensor:
+    return y if bias is None else y + tl.load(bias + rows[0], rows[1], other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count", "depth"])
@@ -81,6 +88,7 @@ def linear_kernel(
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     TOKENS: tl.constexpr = x.block_shape[0]
+    DEPTH: tl.constexpr = x.block_shape[1]
     HALF: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = HALF if JOB.gated else 2 * HALF
     across = tl.cdiv(width, STEP)
@@ -89,20 +97,29 @@ def linear_kernel(
     block, first = top + within % height, within // height * STEP
     second = first + (width if JOB.gated else HALF)
 
+    token = token_numbers(block, count, TOKENS)
+    own_scales = x_scales + token.to(tl.int64) * JOB.x_step
+    left_rows, right_rows = _weight_rows(first, width, HALF, JOB), _weight_rows(second, width, HALF, JOB)
+
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
     right = tl.zeros((TOKENS, HALF), left.dtype)
     take_turn()
-    for k in range(0, depth, x.block_shape[1]):
-        slab = x.load([block * TOKENS, k])
-        left = tl.dot(slab, weight.load([first, k]).T, left, out_dtype=left.dtype)
-        right = tl.dot(slab, weight.load([second, k]).T, right, out_dtype=right.dtype)
+    for step in range(tl.cdiv(depth, DEPTH)):
+        slab = x.load([block * TOKENS, step * DEPTH])
+        left_slab, right_slab = weight.load([first, step * DEPTH]).T, weight.load([second, step * DEPTH]).T
+        if JOB.blockwise:
+            step_scale = tl.load(own_scales + step, token < count, other=0)
+            left += _scaled(tl.dot(slab, left_slab), step_scale, weight_scales + step, left_rows, JOB)
+            right += _scaled(tl.dot(slab, right_slab), step_scale, weight_scales + step, right_rows, JOB)
+        else:
+            left = tl.dot(slab, left_slab, left, out_dtype=left.dtype)
+            right = tl.dot(slab, right_slab, right, out_dtype=right.dtype)
 
-    token = token_numbers(block, count, TOKENS)
-    x_scale = tl.load(x_scales + token * JOB.x_step, token < count, other=0)
-    halves = (
-        _scale_and_bias(left, x_scale, weight_scales, bias, first, width, JOB),
-        _scale_and_bias(right, x_scale, weight_scales, bias, second, width, JOB),
-    )
+    if not JOB.blockwise:
+        x_scale = tl.load(own_scales, token < count, other=0)
+        left = _scaled(left, x_scale, weight_scales, left_rows, JOB)
+        right = _scaled(right, x_scale, weight_scales, right_rows, JOB)
+    halves = _biased(left, bias, left_rows), _biased(right, bias, right_rows)
     for i in tl.static_range(STEP // HALF):
         y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
         if residual is not None:
@@ -119,30 +136,36 @@ def stack_tiles(count: int, across: int, processors: int) -> tuple[float, int, i
 
     def cover(tall: int) -> tuple[float, int, int]:
         short = max(0, cdiv(count - tall * HOPPER.tokens, 128))
-        tall_waves, waves = cdiv(tall * across, processors), cdiv((tall + short) * across, processors)
-        return tall_waves + SHORT_COST * (waves - tall_waves), tall, short
+        return launch.waves(tall * across, (tall + short) * across, processors), tall, short
 
     most = cdiv(count, HOPPER.tokens)
     return min(map(cover, range(most, max(-1, most - 3 * cdiv(processors, across)), -1)), key=lambda found: found[0])
 
 
 def choose_tile(
-    device: torch.device, count: int, rows: int, element: str | None, activation: str | None, adds: bool
+    device: torch.device, count: int, weight: Ints, format: str | None, activation: str | None, adds: bool
 ) -> Tile | None:
-    """For `count` tokens and a weight of `rows` rows; None where torch's matmul and a second pass are faster."""
-    across, processors = cdiv(rows, 2 * HOPPER.half), launch.processors(device)
+    """For `count` tokens and a weight of this shape; None where torch's matmul and a second pass are faster."""
+    (rows, depth), element, processors = weight, format and FORMATS[format].element, launch.processors(device)
     on_hopper = has_hopper_kernels(launch.target_of(device))
+
+    def tiles(tile: Tile) -> int:
+        return cdiv(count, tile.tokens) * cdiv(rows, 2 * tile.half)
+
     if element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has no good matmul
-        is_small = 4 * cdiv(count, HOPPER.tokens) * across < processors
+        is_small = 4 * tiles(HOPPER) < processors
         return (DEEP if is_small else HOPPER) if on_hopper else SMALL if is_small else LARGE
-    if element and on_hopper and cdiv(count, DEEP.tokens) * cdiv(rows, 2 * DEEP.half) <= processors:
-        return DEEP  # torch's would take longer to launch than to run
+    # torch's would take longer to launch than these take to run.
+    if element and on_hopper and tiles(DEEP) <= processors:
+        return DEEP
+    if element and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
+        return MEDIUM
     # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
-    # 16 bits with no pass to save, the gain is in energy, and shows only in a long matmul. In FP8 it is also host time.
-    fewest = 1 if element else 2 if activation == "swiglu" or adds else 12
-    waves = max(stack_tiles(count, across, processors)[0], fewest)
+    # 16 bits with no pass to save, the gain is in energy, and shows only in a deep matmul. In FP8 it is also host time.
+    fewest = 1 if element else 2 if activation == "swiglu" or adds or depth >= 3072 else 12
+    waves = max(stack_tiles(count, cdiv(rows, 2 * HOPPER.half), processors)[0], fewest)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
-    return HOPPER if on_hopper and useful >= (0.88 if element else 0.94) else None
+    return HOPPER if on_hopper and useful >= (0.88 if element else 0.9) else None
 
 
 def _describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:
@@ -204,18 +227,20 @@ def plan(
         return _few_tokens(x, weight, bias, x_scales, weight_scales, out, format)
     if dtype.itemsize != 2 or depth == 0 or not all(map(_describable, matrices)) or None in steps:
         return decline
-    if (bias is not None and not bias.is_contiguous()) or (format is not None and FORMATS[format].block):
+    blockwise = format == "fp8_block" and all(t is not None and t.stride(-1) == 1 for t in (x_scales, weight_scales))
+    if (bias is not None and not bias.is_contiguous()) or (format and FORMATS[format].block and not blockwise):
         return decline
     if (format, activation) == (None, "gelu_tanh") and x.is_cuda and bias is not None and residual is None:
         return _library_gelu if out.is_contiguous() else decline
 
-    element, gated = format and FORMATS[format].element, activation == "swiglu"
-    tile = choose_tile(x.device, count, len(weight), element, activation, residual is not None)
-    if tile is None and element == "e4m3" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
+    gated = activation == "swiglu"
+    tile = choose_tile(x.device, count, weight.shape, format, activation, residual is not None)
+    if tile is None and format == "fp8" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
         dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
         return _library_fp8 if dense else decline
-    if tile is None or (tile is HOPPER and gated and residual is not None):
+    if tile is None or (tile is HOPPER and (blockwise or (gated and residual is not None))):  # too few registers
         return decline
+    tile = tile._replace(depth=FORMATS["fp8_block"].block) if blockwise else tile
     across = cdiv(width, tile.half * (1 if gated else 2))
     if tile is HOPPER:
         hopper, processors = import_module("interfuse.backends.triton.hopper_linear"), launch.processors(x.device)
@@ -234,7 +259,9 @@ def plan(
         return [matrix(t, _ROLES[slot]) if slot in _ROLES and t is not None else t for slot, t in enumerate(tensors)]
 
     sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
-    job = Job(activation, gated, up_first, torch.finfo(dtype).max if saturate else None, *steps)  # type: ignore[arg-type]
+    one_gate = gate is not None and activation is None and set(strides["gate"][:-1]) <= {0} and strides["gate"][-1] == 1
+    limit = torch.finfo(dtype).max if saturate else None
+    job = Job(activation, gated, up_first, limit, one_gate and rows is None, blockwise, *steps)  # type: ignore[arg-type]
     run = launcher(
         function, programs, x.device, {"num_stages": tile.stages} | options, wrap,
         gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, width=width, depth=depth,
