@@ -1,5 +1,7 @@
 """Attention against float64. The 8-bit one is lossy, so every row is held to a bound and the whole to a tighter one."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,9 +51,9 @@ def eight_bit(*arguments, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("precision", ["exact", "8bit"])
+@pytest.mark.parametrize("precision", ["exact", "16bit", "8bit"])
 @pytest.mark.parametrize("masked", [False, True])
-def test_exact_and_where_8_bits_cannot_serve(dtype, precision, masked, backend):
+def test_exact_and_where_the_others_cannot_serve(dtype, precision, masked, backend):
     q, (k, v) = randn(3, 9, 6, 24, dtype=dtype), randn(2, 3, 11, 2, 24, dtype=dtype)
     key_mask = torch.rand(3, 11) < torch.tensor([[0.6], [0], [1]]) if masked else None
     out = fuse.attention(q, k, v, precision=precision, key_mask=key_mask, scale=0.3)
@@ -139,6 +141,70 @@ def test_long_sequences(length, device):
     out, expected = eight_bit(q, k, v)[:, rows], exact(q[:, rows], k, v)
     assert_close(out[:, :, 1:], expected[:, :, 1:])
     assert (out[:, :, 0] - expected[:, :, 0]).abs().max() < 0.01
+    assert_within_rounding(fuse.attention(q, k, v, precision="16bit")[:, rows], q[:, rows], k, v)
+
+
+@pytest.fixture
+def sixteen_bit(device, monkeypatch):
+    """Hopper's kernel at any size. Falling back to torch's is an error."""
+    if not ON_HOPPER:
+        pytest.skip("not on this GPU")
+    for limit in ("SHORTEST", "FEWEST_QUERIES"):
+        monkeypatch.setattr(f"interfuse.ops.attention.{limit}", 0)
+    monkeypatch.setattr("interfuse.ops.attention._exact", None)
+    with device:
+        yield partial(fuse.attention, precision="16bit")
+
+
+def assert_within_rounding(actual, q, k, v, key_mask=None, scale=None):
+    """Each weight and the result are rounded once."""
+    bound = torch.finfo(q.dtype).eps * exact(q, k, v.abs(), key_mask, scale)
+    assert ((actual - exact(q, k, v, key_mask, scale)).abs() <= bound).all()
+
+
+LAYOUTS = {
+    "tokens first": lambda x: x,
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "packed": lambda x: torch.stack((x * torch.nan, x, x * torch.nan), 2)[:, :, 1],
+    "cut from a longer one": lambda x: F.pad(x, (0, 0, 0, 0, 3, 200), value=torch.nan)[:, 3:-200],
+}
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, BF16)])
+@pytest.mark.parametrize(("length", "keys"), [(2, 128), (193, 129), (70, 700), (2100, 256)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_16_bits_at_any_lengths(dim, dtype, length, keys, layout, sixteen_bit):
+    q, k, v = (LAYOUTS[layout](randn(3, n, heads, dim, dtype=dtype)) for n, heads in ((length, 6), *[(keys, 2)] * 2))
+    out, assert_intact = guarded(q.shape, dtype, 8)
+    assert_within_rounding(sixteen_bit(q, k, v, out=out), q, k, v)
+    assert_intact()
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, BF16)])
+@pytest.mark.parametrize("height", [30, 78, 84, 90, 3000])
+def test_16_bits_with_late_scores_far_above_the_first(dim, dtype, height, sixteen_bit):
+    """Scattered queries have them, so that each group of a program overflows in another block, or in none."""
+    q, (k, v) = randn(2, 5000, 12, dim, dtype=dtype), randn(2, 2, 600, 12, dim, dtype=dtype)
+    q[..., 0], k[..., 0], k[:, 450, :, 0] = height * (torch.rand(2, 5000, 12) < 0.004), 0, 8
+    out = sixteen_bit(q, k, v, scale=1 / 8)
+    assert_within_rounding(out, q, k, v, scale=1 / 8)
+    assert torch.equal(sixteen_bit(q, k, v, scale=1 / 8, out=q), out)
+
+
+def test_16_bits_are_as_accurate_as_torch(sixteen_bit):
+    q, k, v = randn(3, 1, 4099, 4, 128, dtype=BF16)
+    expected, theirs = exact(q, k, v), F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)))
+    assert (sixteen_bit(q, k, v) - expected).norm() <= 1.05 * (theirs.transpose(1, 2) - expected).norm()
+
+
+def test_16_bits_keep_nan_where_it_belongs(sixteen_bit):
+    q, (k, v) = randn(4, 20, 2, 128, dtype=BF16), randn(2, 4, 400, 1, 128, dtype=BF16)
+    key_mask = torch.tensor([[0.7], [0.0], [0.05], [1.0]]) > torch.rand(400, 4).T
+    bad_k, bad_v = (x.where(key_mask[:, :, None, None], torch.nan) for x in (k, v))
+    bad_k[3, 300] = torch.nan
+    out = sixteen_bit(q, bad_k, bad_v, key_mask=key_mask)
+    assert_within_rounding(out[:3], q[:3], k[:3], v[:3], key_mask[:3])
+    assert out[3].isnan().all()
 
 
 def test_bad_arguments():
@@ -149,7 +215,7 @@ def test_bad_arguments():
         ((q, q.half(), q), {}, "k must have one of the dtypes float32"),
         ((q[0], q, q), {}, r"q must be \[B, S, H, d\]"),
         ((q, q, q), {"key_mask": torch.ones(2, 5)}, "key_mask must have one of the dtypes bool"),
-        ((q, q, q), {"precision": "4bit"}, "precision must be one of 'exact', '8bit'"),
+        ((q, q, q), {"precision": "4bit"}, "precision must be one of 'exact', '16bit', '8bit'"),
     ):
         for precision in ("exact", "8bit"):
             with pytest.raises((TypeError, ValueError), match=message):

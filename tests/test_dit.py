@@ -1,7 +1,11 @@
 """The standalone block against diffusers' block."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import randn
 from safetensors.torch import save_file
 from test_checkpoints import original_h3
@@ -141,3 +145,30 @@ def test_accelerate_sends_attention_to_8_bits_until_told_otherwise(name, monkeyp
         assert_same(predict(model, inputs), expected)
         assert set(calls) == ({"8bit"} if used else set())
     assert "causal" in fuse.accelerate(build("llama")[0], attention="8bit").skipped["LlamaForCausalLM's attention"]
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_16_bit_attention_gives_way_to_whatever_was_chosen(name, monkeypatch):
+    from diffusers.models.attention_dispatch import attention_backend
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    from interfuse.adapters import diffusers_pieces
+
+    (model, inputs), calls, stock = build(name), [], F.scaled_dot_product_attention
+    expected = predict(model, inputs)
+    fuse.accelerate(model)
+    monkeypatch.setattr(diffusers_pieces, "pays", lambda precision, q, k: precision == "16bit")
+    monkeypatch.setattr(diffusers_pieces, "attention", lambda *x, **options: calls.append(x) or fuse.attention(*x))
+
+    def is_used():
+        calls.clear()
+        assert_same(predict(model, inputs), expected)
+        return bool(calls)
+
+    assert is_used()
+    replaced = mock.patch.object(F, "scaled_dot_product_attention", partial(stock))
+    for choice in (attention_backend("_native_math"), sdpa_kernel(SDPBackend.MATH), replaced):
+        with choice:
+            assert not is_used()
+    fuse.accelerate(model, attention="exact")
+    assert not is_used()

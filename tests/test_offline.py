@@ -28,8 +28,11 @@ def test_compiles(target):
         wide_moves = ["_load_dwordx4", "_store_dwordx4"] if target.startswith("gfx9") else ["_load_b128", "_store_b128"]
     for name in ("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"):
         assert all(move in found["assembly"][f"{name}, torch.bfloat16"] for move in wide_moves), name
-    eight_bit = found["assembly"]["attention in 8 bits, torch.bfloat16"]
+    eight_bit = found["assembly"]["attention in 8bit, torch.bfloat16"]
     assert (".s8.s8" in eight_bit and ".e4m3.e4m3" in eight_bit) == (target in ("sm_89", "sm_90", "sm_120", "sm_121"))
     if target == "sm_90":
         for name in ("linear, swiglu", "linear, gated residual"):
             assert all(op in found["assembly"][f"{name}, torch.bfloat16"] for op in ("wgmma", "cp.async.bulk.tensor"))
+        assert "wgmma" in found["assembly"]["attention in 16bit, torch.bfloat16"]
+        # Those of the ring alone: the GPU would overwrite what took the place of an unused barrier.
+        assert found["assembly"]["linear, swiglu, torch.bfloat16"].count("mbarrier.init") == 6

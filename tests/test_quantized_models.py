@@ -69,7 +69,7 @@ def test_only_attention_outputs_are_quantized_in_a_pass_of_their_own(name, alone
     fuse.accelerate(model, quantize="fp8")
     with Passes() as passes:
         model(**inputs)
-    in_matmuls = 2 * (name == "llama" and scaled.fuses_swiglu(device))  # each such SwiGLU is quantized after it
+    in_matmuls = 2 * (name == "llama" and scaled.runs_hopper_kernels(device))  # each such SwiGLU is quantized after it
     assert passes.names.count(None) == alone + in_matmuls
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import oracle
@@ -14,7 +15,7 @@ from oracle import assert_rounded, randn
 
 import interfuse as fuse
 from interfuse.dispatch.op import MAX_PLANS
-from interfuse.ops.attention import eight_bit_at_any_size
+from interfuse.ops.attention import at_any_size
 
 BF16 = torch.bfloat16
 pytest.importorskip("triton")
@@ -58,7 +59,8 @@ def test_matmuls_past_32_bit_offsets(tokens, format, device):
 def test_attention_past_32_bit_offsets(device):
     x = randn(3, 200, 2, 64, dtype=BF16).to(device)
     far = far_apart(x)
-    assert torch.equal(eight_bit_at_any_size(far, far, far), eight_bit_at_any_size(x, x, x))
+    for precision in ("8bit", "16bit"):
+        assert torch.equal(at_any_size(far, far, far, precision), at_any_size(x, x, x, precision))
 
 
 @pytest.mark.gpu
@@ -117,3 +119,23 @@ def test_a_bad_cache_is_named(fault, tmp_path):
     else:
         cache.touch()  # permissions would not stop root
     assert f"Triton's cache in {cache} is damaged or cannot be written" in compile_one(cache).stderr
+
+
+@pytest.mark.gpu
+def test_results_hold_while_another_process_shares_the_gpu(device):
+    """The GPU then puts a kernel aside midway, and later restores its registers, shared memory and barriers."""
+    rival = (
+        "import torch; x = torch.ones(4096, 4096, device='cuda'); print(flush=True)\nwhile True: (x @ x).sum().item()"
+    )
+    x, weight = (torch.randn(rows, 1536, dtype=torch.bfloat16, device=device) for rows in (32760, 1536))
+    q, codes = x[None, :8000].unflatten(2, (12, 128)), [fuse.quantize(t, "fp8") for t in (x, weight)]
+    calls = [partial(fuse.linear, *codes, weight[0], residual=residual) for residual in (None, x)]
+    calls += [partial(fuse.attention, q, q, q, precision=precision) for precision in ("16bit", "8bit")]
+    expected = [call() for call in calls]
+    with subprocess.Popen([sys.executable, "-c", rival], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            for call, result in zip(calls, expected, strict=True):
+                assert not sum((call() != result).any() for _ in range(500))
+        finally:
+            process.kill()

@@ -8,7 +8,7 @@ from packaging.version import Version
 from torch import nn
 
 from interfuse.adapters import patching
-from interfuse.adapters.patching import EIGHT_BIT, Fusion
+from interfuse.adapters.patching import PRECISION, Fusion
 from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks, stack_siblings
 from interfuse.adapters.report import Report
 from interfuse.adapters.verifying import Parts, unknown_part, verify
@@ -35,14 +35,15 @@ def accelerate(
 ) -> Report:
     """Run a model's norms, modulation, RoPE, activations and residuals as fused kernels, in place.
 
-    Unless `quantize` or `attention` is given, only rounding changes: weights, state-dict keys and hooks stay as they
-    are, and a call that needs gradients runs the stock code. Calling this twice is harmless.
+    Without `quantize` or 8-bit attention, only rounding changes: weights, state-dict keys and hooks stay as they are,
+    and a call that needs gradients runs the stock code. Calling this twice is harmless.
 
     Args:
         model: a module, or a pipeline, whose modules are each accelerated.
         quantize: a format for the linear layers of the blocks; see `interfuse.quantize`. Their weights are replaced.
             Modulation, embeddings and output heads are left alone.
-        attention: a precision for the attention of diffusion models; see `interfuse.attention`. None changes nothing.
+        attention: a precision for the attention of diffusion models; see `interfuse.attention`. It is "16bit" at
+            first, which gives way to any back end that is set. None keeps the precision as it is.
         filter: given each layer's name and the layer, says whether to quantize it.
 
     Returns:
@@ -65,11 +66,11 @@ def accelerate(
     for prefix, label, component, fusions, parts in known:
         for name, module, stock in _targets(prefix, component, fusions):
             if attention is not None and fusions[stock].attends:
-                vars(module)[EIGHT_BIT] = attention == "8bit"
+                vars(module)[PRECISION] = attention
             if reason := _patch(module, stock, fusions[stock], parts):
                 report.skipped[name or label] = reason
             else:
-                lossy = ", 8-bit attention" if vars(module).get(EIGHT_BIT) else ""
+                lossy = ", 8-bit attention" if vars(module).get(PRECISION) == "8bit" else ""
                 report.fused[name or label] = fusions[stock].summary + lossy
         if attention == "8bit" and not any(fusion.attends for fusion in fusions.values()):
             report.skipped[f"{label}'s attention"] = "it is causal, which 8-bit attention is not"

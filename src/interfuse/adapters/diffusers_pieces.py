@@ -1,16 +1,21 @@
 """Parts of blocks that diffusers' models share."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from diffusers.models.activations import GELU, SwiGLU
 from diffusers.models.attention import FeedForward
-from diffusers.models.attention_dispatch import _templated_context_parallel_attention, dispatch_attention_fn
+from diffusers.models.attention_dispatch import (
+    _AttentionBackendRegistry,
+    _templated_context_parallel_attention,
+    dispatch_attention_fn,
+)
 from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
-from interfuse.adapters.patching import EIGHT_BIT, Fusion, runs_fused
+from interfuse.adapters.patching import PRECISION, Fusion, runs_fused
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, project, project_all
 from interfuse.nn.stream import (
@@ -24,7 +29,7 @@ from interfuse.nn.stream import (
     norm_options,
     rms_norm,
 )
-from interfuse.ops.attention import attention
+from interfuse.ops.attention import attention, pays
 from interfuse.ops.rope_table import RopeTable
 
 NORMS[FP32LayerNorm] = layer_norm
@@ -95,29 +100,42 @@ def norm_across_heads(norm: Any, x: Tensor, table: RopeTable | None = None, pair
     return norm_and_rotate(norm, None, x, None, table, across_heads=True, pairing=pairing)[0]
 
 
+@torch.compiler.assume_constant_result
+def _torch_is_as_it_came() -> bool:
+    """People replace torch's attention with another library's, or confine it to one of its kernels."""
+    is_own = torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    return is_own and torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True) -> Tensor:
-    """With the back end and the parallelism that are set on the processor right now, unless 8 bits were asked for."""
-    processor = attn.processor
+    """With the parallelism that is set on the processor right now. Only 8 bits override a back end that was chosen."""
+    processor, precision = attn.processor, vars(attn).get(PRECISION, "16bit")
     backend, parallel = processor._attention_backend, processor._parallel_config if sharded else None
     context = parallel and parallel.context_parallel_config
     masks_keys = mask is None or (mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1:3] == (1, 1))
-    if not vars(attn).get(EIGHT_BIT) or not masks_keys or (context and context.ring_degree > 1):
+    is_ours = precision == "8bit" or (
+        pays(precision, q, k)
+        and (backend or _AttentionBackendRegistry._active_backend) == "native"
+        and _torch_is_as_it_came()
+    )
+    own = partial(_own_attention, precision)
+    if not is_ours or not masks_keys or (context and context.ring_degree > 1):
         out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
     elif context:
         out = _templated_context_parallel_attention(
-            q, k, v, mask, forward_op=_attend_in_8_bits, backward_op=None, _parallel_config=parallel
+            q, k, v, mask, forward_op=own, backward_op=None, _parallel_config=parallel
         )
     else:
-        out = _attend_in_8_bits(None, q, k, v, mask)
+        out = own(None, q, k, v, mask)
     return out.flatten(2, 3).to(q.dtype)
 
 
-def _attend_in_8_bits(
-    _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
+def _own_attention(
+    precision: str, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """With the signature of the attention inside diffusers' context parallelism."""
+    """After `precision`, with the signature of the attention inside diffusers' context parallelism."""
     key_mask = None if mask is None else mask[:, 0, 0].expand(len(k), -1)
-    return attention(q, k.to(q.dtype), v.to(q.dtype), precision="8bit", key_mask=key_mask)
+    return attention(q, k.to(q.dtype), v.to(q.dtype), precision=precision, key_mask=key_mask)
 
 
 def project_out(attn: Any, attended: Activations) -> Tensor:

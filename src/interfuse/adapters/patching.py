@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from interfuse.nn.bare import FUSED, Obstacle, has_torch_hooks, is_bare, is_innermost, is_plain
 
-EIGHT_BIT = "_interfuse_8bit"  # set on an attention module
+PRECISION = "_interfuse_precision"  # set on an attention module
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Fusion:
     obstacle: Obstacle = lambda module: None
     # For a block whose linear layers may be quantized: the children whose layers may not.
     sensitive: tuple[str, ...] | None = None
-    attends: bool = False  # every query to every key, which 8-bit attention can do
+    attends: bool = False  # every query to every key, which `interfuse.attention` can do
     in_block: bool = False  # the class is a general one, and only the children of the family's blocks are meant
 
 
@@ -90,7 +90,7 @@ def install(module: nn.Module, fusion: Fusion) -> bool:
 
 
 def uninstall(module: nn.Module) -> None:
-    vars(module).pop(EIGHT_BIT, None)
+    vars(module).pop(PRECISION, None)
     for owner, name in list(_innermost_slots(module)):
         if not hasattr(getattr(owner, name), FUSED):
             continue

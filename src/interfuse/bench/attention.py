@@ -1,4 +1,4 @@
-"""The benchmarks of 8-bit attention, and of the standalone block beside diffusers' block."""
+"""The benchmarks of attention, and of the standalone block beside diffusers' block."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -38,7 +38,8 @@ def _compare(result: Result, calls: dict[str, Callable[[], Tensor]], device: tor
 
 def _attention(name: str, length: int, heads: int, dim: int, device: torch.device) -> Result:
     q, k, v = torch.randn(3, 1, length, heads, dim, dtype=BF16, device=device)
-    calls: Any = {EAGER: partial(fuse.attention, q, k, v), OURS: partial(fuse.attention, q, k, v, precision="8bit")}
+    precisions = {EAGER: "exact", OURS: "8bit", f"{OURS}, 16bit": "16bit"}
+    calls: Any = {label: partial(fuse.attention, q, k, v, precision=own) for label, own in precisions.items()}
     return _compare(Result(name, flops=4 * length**2 * heads * dim), calls, device)
 
 
@@ -61,7 +62,7 @@ def _block(name: str, length: int, shrink: int, device: torch.device) -> Result:
         (f"{OURS}, chunks", "fp8", 8192),
         (f"{OURS}, bf16 chunks", None, 8192),
     ):
-        block = fuse.nn.DiTBlock(*sizes, attention="8bit" if format else "exact", mlp_tokens=chunk, device="meta")
+        block = fuse.nn.DiTBlock(*sizes, attention="8bit" if format else "16bit", mlp_tokens=chunk, device="meta")
         block.load_state_dict(stock.state_dict(), assign=True)
         calls[label] = partial(block.quantize(format) if format else block, x, temb, rows, table)
     return _compare(Result(name), calls, device, rounds=2)
@@ -78,6 +79,6 @@ def block_job(length: int, shrink: int, device: torch.device) -> tuple[str, Call
 
 
 def jobs(device: torch.device, shrink: int) -> Iterator[tuple[str, Callable[[], Result]]]:
-    for length, heads, dim in ((6144, 24, 128), (8448, 24, 128), (16384, 56, 128), (32760, 12, 128), (16384, 32, 64)):
+    for length, heads, dim in ((4608, 24, 128), (8448, 24, 128), (16384, 56, 128), (32760, 12, 128), (16384, 32, 64)):
         yield attention_job(length // shrink, heads, dim, device)
     yield from (block_job(length // shrink, shrink, device) for length in (37710, 109062))

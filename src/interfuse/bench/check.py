@@ -9,7 +9,7 @@ from torch import Tensor
 
 import interfuse as fuse
 from interfuse.bench.formulas import as_list
-from interfuse.ops.attention import eight_bit_at_any_size
+from interfuse.ops.attention import at_any_size
 from interfuse.ops.mla import mla_projection
 
 CHECKED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8", "int8_convrot", "mxfp8", "nvfp4")
@@ -64,8 +64,12 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
             fuse.linear, tokens, weight, residual=randn(count, 2 * width), gate=randn(2, 2 * width), rows=halves
         ),
     }  # fmt: skip
-    cases["attention in 8 bits"] = partial(eight_bit_at_any_size, *randn(3, 1, 700, 2, 64))
+    q, k, v = randn(3, 1, 700, 2, 64)
+    for precision in ("8bit", "16bit"):
+        cases[f"attention in {precision}"] = partial(at_any_size, q, k, v, precision)
     cases["linear, few tokens in fp8_block"] = partial(_quantized_linear, rotatable[0, :3], square, None, "fp8_block")
+    for format in ("fp8_block", "nvfp4"):
+        cases[f"linear, weight alone in {format}"] = partial(_decoding_linear, rotatable, square, format)
     for format in CHECKED_FORMATS:
         cases[f"adaln into {format}"] = partial(fuse.adaln, rotatable, quantize=format)
         cases[f"swiglu into {format}"] = partial(fuse.activation, rotatable, rotatable, quantize=format)
@@ -116,7 +120,7 @@ def _agrees(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> 
     """Two right results can round to neighbouring values, after sums that differ by fp32 noise."""
     eps, error, largest = torch.finfo(dtype).eps, (actual - expected).abs(), expected.abs().max()
     if name.startswith("attention"):  # the reference is exact
-        return bool(error.norm() <= 0.045 * expected.norm())
+        return bool(error.norm() <= (0.045 if "8bit" in name else eps + 1e-5) * expected.norm())
     if name.startswith("linear"):  # the reference rounds the product too, and FP8 tensor cores keep short sums
         return bool((error <= (2 * eps + (4e-3 if "fp8" in name else 1e-5)) * largest).all())
     close = error <= eps * expected.abs() + 1e-5 * largest

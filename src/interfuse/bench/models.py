@@ -36,7 +36,7 @@ def eight_bit_attention(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        fuse.accelerate(model, attention="exact")
+        fuse.accelerate(model, attention="16bit")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from interfuse.nn.pieces import Activations, feeding, is_direct, project, projec
 from interfuse.nn.stacking import stack
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate, sequential_block
 from interfuse.nn.ulysses import SplitSequence
-from interfuse.ops.attention import PRECISIONS, attention
+from interfuse.ops.attention import PRECISIONS, attention, pays
 from interfuse.ops.checks import check_choice
 from interfuse.ops.rope_table import RopeTable
 from interfuse.ops.rows import Rows, narrow_rows, token_count
@@ -42,7 +42,7 @@ class DiTBlock(nn.Module):
 
     def __init__(
         self, width: int = 5376, heads: int = 56, head_dim: int = 128, mlp_width: int = 14336, time_width: int = 2688,
-        *, eps: float = 1e-5, attention: str | Attention = "exact", mlp_tokens: int | None = None,
+        *, eps: float = 1e-5, attention: str | Attention = "16bit", mlp_tokens: int | None = None,
         device: Any = None, dtype: torch.dtype | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
@@ -121,7 +121,8 @@ class DiTBlock(nn.Module):
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, in_place: bool = False) -> Tensor:
         if callable(self.attention):
             return self.attention(q, k, v)
-        return attention(q, k, v, precision=self.attention, out=q if in_place and self.attention == "8bit" else None)
+        out = q if in_place and pays(self.attention, q, k) else None
+        return attention(q, k, v, precision=self.attention, out=out)
 
     def _sum_shares(self, share: Tensor) -> Tensor:
         dist.all_reduce(share, group=self.groups["tp"])

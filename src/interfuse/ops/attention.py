@@ -1,17 +1,18 @@
-"""Attention of every query to every key, exact or in 8 bits."""
+"""Attention of every query to every key, by torch or by our kernels in 16 bits or in 8."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interfuse.backends.scaled import runs_hopper_kernels
 from interfuse.dispatch import Op, Output
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
-PRECISIONS = ("exact", "8bit")
+PRECISIONS = ("exact", "16bit", "8bit")
 
 # Measured on an H100.
-SHORTEST = 5120  # tokens; with fewer, quantizing takes about as long as it saves
-FEWEST_QUERIES = 50_000  # of all heads and samples; with fewer, the larger tiles leave processors idle
+SHORTEST = 3072  # tokens; with fewer, there is next to nothing to gain
+FEWEST_QUERIES = 24_000  # of all heads and samples; with fewer, the larger tiles leave processors idle
 
 
 def attention(
@@ -23,22 +24,31 @@ def attention(
     Args:
         q: `[B, S, H, d]` with any strides.
         k, v: `[B, L, G, d]`. Each of their heads serves H / G neighbouring heads of q.
-        precision: "exact" is torch's attention. "8bit" multiplies q and k in INT8, and the probabilities and v in
-            FP8. Where that cannot serve or would be slower, the exact one runs.
+        precision: "exact" is torch's attention. "16bit" is as accurate, and faster on an H100. "8bit" multiplies q and
+            k in INT8, and the probabilities and v in FP8. Where they cannot serve or would be slower, torch's runs.
         key_mask: bool `[B, L]`, false for keys to leave out. A sample with no keys gives zeros.
         scale: by default `d ** -0.5`.
         out: where to write. It may be q, or a slice of a larger buffer.
     """
     _check(q, k, v, key_mask, precision, scale)
-    if min(q.shape[1], k.shape[1]) < SHORTEST or q.shape[0] * q.shape[1] * q.shape[2] < FEWEST_QUERIES:
-        precision = "exact"
+    precision = precision if pays(precision, q, k) else "exact"
     if precision == "exact" and out is None:
         return _exact(q, k, v, key_mask, scale)
     return _OP.run((q, k, v, key_mask, out), (precision, scale))[0]
 
 
-def eight_bit_at_any_size(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _OP.run((q, k, v, None, None), ("8bit", None))[0]
+def pays(precision: str, q: Tensor, k: Tensor) -> bool:
+    """Whether a kernel of ours should be tried."""
+    if precision == "16bit" and not (
+        runs_hopper_kernels(q.device) and q.element_size() == 2 and q.shape[3] in (64, 128)
+    ):
+        return False
+    is_large = min(q.shape[1], k.shape[1]) >= SHORTEST and q.shape[0] * q.shape[1] * q.shape[2] >= FEWEST_QUERIES
+    return precision != "exact" and is_large
+
+
+def at_any_size(q: Tensor, k: Tensor, v: Tensor, precision: str) -> Tensor:
+    return _OP.run((q, k, v, None, None), (precision, None))[0]
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:

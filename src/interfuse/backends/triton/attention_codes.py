@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from interfuse.backends.triton.codes import FLOOR, to_e4m3, to_int8
+from interfuse.backends.triton.codes import FLOOR, as_bits, as_float, swapped, to_e4m3, to_int8
 from interfuse.backends.triton.tiles import locate, prefetch, reveal, take_turn, widen
 
 TILE = tl.constexpr(128)
-SPREAD = tl.constexpr(32)  # channels that a Hadamard matrix mixes
+SPREAD_BITS = tl.constexpr(5)  # a Hadamard matrix mixes 32 channels
 AHEAD = tl.constexpr(256)  # tiles between a prefetch and its load
-SHARES = tl.constexpr(16)  # programs that survey one head's keys and values
+SHARES = tl.constexpr(16)  # programs that survey one head's values
+SAMPLED = tl.constexpr(256)  # keys that a head's mean is taken over, since any mean will do
 
 
 @triton.jit
@@ -44,18 +45,19 @@ def _load_tile(
 
 
 @triton.jit
-def _turned(x: tl.tensor) -> tl.tensor:
-    """A row for each run of SPREAD channels, times a Hadamard matrix of ones and minus ones."""
-    common = tl.arange(0, SPREAD)[:, None] & tl.arange(0, SPREAD)[None, :]
-    odd = (0x6996 >> ((common ^ common >> 4) & 15)) & 1  # the parity of its bits
-    runs = tl.reshape(x, (x.shape[0] * x.shape[1] // SPREAD, SPREAD))
-    return tl.dot(runs, (1.0 - 2.0 * odd).to(x.dtype))
+def _turned(tile: tl.tensor) -> tl.tensor:
+    """Each run of channels times a Hadamard matrix of ones and minus ones."""
+    x, sign = tile, (1.0 - 2.0 * tl.arange(0, 2))[None, :, None]
+    for bit in tl.static_range(SPREAD_BITS):
+        x = tl.reshape(x, (tile.numel // 2 ** (bit + 1), 2, 2**bit))
+        x = swapped(x, 1) + sign * x
+    return tl.reshape(x, tile.shape)
 
 
 @triton.jit
 def _peak(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale and the result."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+    return as_float(tl.max(as_bits(x) & 0x7FFFFFFF, AXIS))
 
 
 @triton.jit
@@ -64,9 +66,9 @@ def _scale(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _survey(surveys: tl.tensor, head: tl.tensor, PART: tl.constexpr, share: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Pointers to shares of k's mean, which are part 0, or of v's peaks. `head` counts through all samples."""
-    return surveys + ((head.to(tl.int64) * 2 + PART) * SHARES + share) * DIM + tl.arange(0, DIM)[None, :]
+def _survey(surveys: tl.tensor, head: tl.tensor, share: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Pointers to shares of v's peaks, or to k's mean, which follows them. `head` counts through all samples."""
+    return surveys + (head.to(tl.int64) * (SHARES + 1) + share) * DIM + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
@@ -74,21 +76,26 @@ def survey_kernel(
     k: tl.tensor, v: tl.tensor, order: tl.tensor, counts: tl.tensor, surveys: tl.tensor,
     k_strides: tl.tuple, v_strides: tl.tuple, sizes: tl.tuple, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A share of k's mean, and of each channel's peak in v. Any mean will do, so it is that of some of the keys."""
+    """A share of each channel's peak in v, or k's mean."""
     STEP: tl.constexpr = 64
     length, heads = reveal(sizes[0]), reveal(sizes[1])
     head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
-    sample, share = rest // SHARES, rest % SHARES
+    sample, share = rest // (SHARES + 1), rest % (SHARES + 1)
     take_turn()
     count, token = key_count(counts, sample, length), tl.arange(0, STEP)[:, None]
-    picked = ((share * STEP + token).to(tl.int64) * count // (SHARES * STEP)).to(tl.int32)
-    keys = widen(_load_tile(k, k_strides, order, sample, head, picked, length, count, DIM))
-    tl.store(_survey(surveys, sample * heads + head, 0, share, DIM), tl.sum(keys, 0)[None, :] * (1 / (SHARES * STEP)))
-    peaks = tl.zeros((STEP, DIM), tl.int32)
-    for start in range(share * STEP, count, SHARES * STEP):
-        values = widen(_load_tile(v, v_strides, order, sample, head, start + token, length, count, DIM))
-        peaks = tl.maximum(peaks, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    tl.store(_survey(surveys, sample * heads + head, 1, share, DIM), _peak(peaks, 0)[None, :])
+    if share < SHARES:
+        peaks = tl.zeros((STEP, DIM), tl.int32)
+        for start in range(share * STEP, count, SHARES * STEP):
+            values = widen(_load_tile(v, v_strides, order, sample, head, start + token, length, count, DIM))
+            peaks = tl.maximum(peaks, as_bits(values) & 0x7FFFFFFF)
+        found = _peak(peaks, 0)
+    else:
+        sums = tl.zeros((STEP, DIM), tl.float32)
+        for start in range(0, SAMPLED, STEP):
+            picked = ((start + token).to(tl.int64) * count // SAMPLED).to(tl.int32)
+            sums += widen(_load_tile(k, k_strides, order, sample, head, picked, length, count, DIM))
+        found = tl.sum(sums, 0) * (1 / SAMPLED)
+    tl.store(_survey(surveys, sample * heads + head, share, DIM), found[None, :])
 
 
 @triton.jit
@@ -118,20 +125,20 @@ def int8_kernel(
 ) -> None:  # fmt: skip
     """q with a scale for each token, or k, which has surveys, with one for each tile. Scales are times `factor`."""
     tile, exists, head, number = _own_tile(x, order, counts, strides, sizes, DIM)
-    RUNS: tl.constexpr = DIM // SPREAD
+    token, y = tl.arange(0, TILE), widen(tile)
     if surveys is None:
-        y = _turned(tile)
-        scale = _scale(_peak(tl.reshape(_peak(y, 1), (TILE, RUNS)), 1), 127.0)
-        tl.store(scales + number * TILE + tl.arange(0, TILE), scale * factor)
-        y *= tl.reshape(tl.broadcast_to(1 / scale[:, None], (TILE, RUNS)), (TILE * RUNS, 1))
+        y = _turned(y)
+        scale = _scale(_peak(y, 1), 127.0)
+        tl.store(scales + number * TILE + token, scale * factor)
+        y *= (1 / scale)[:, None]
     else:
-        mean = tl.sum(tl.load(_survey(surveys, head, 0, tl.arange(0, SHARES)[:, None], DIM)), 0)
-        y = _turned(tl.where(exists, 0.5 * (widen(tile) - mean[None, :]), 0.0).to(tile.dtype))  # halved, to fit fp16
-        scale = _scale(_peak(_peak(y, 1), 0), 127.0)
-        tl.store(scales + number, 2 * scale * factor)
+        mean = tl.load(_survey(surveys, head, SHARES, DIM))
+        y = _turned(tl.where(exists, y - mean, 0.0))
+        scale = _scale(_peak(tl.reshape(y, (TILE * DIM,)), 0), 127.0)
+        tl.store(scales + number, scale * factor)
         y *= 1 / scale
-    run = tl.arange(0, TILE * RUNS)[:, None] * SPREAD + tl.arange(0, SPREAD)[None, :]
-    tl.store(codes + number * (TILE * DIM) + run, to_int8(y))
+    column = tl.max_contiguous(tl.arange(0, DIM), 8)  # a thread stores as many codes as it loaded values
+    tl.store(codes + number * (TILE * DIM) + token[:, None] * DIM + column[None, :], to_int8(y))
 
 
 @triton.jit
@@ -141,7 +148,7 @@ def values_kernel(
 ) -> None:  # fmt: skip
     tile, _, head, number = _own_tile(v, order, counts, strides, sizes, DIM)
     column = tl.arange(0, DIM)
-    scale = _scale(_peak(tl.load(_survey(surveys, head, 1, tl.arange(0, SHARES)[:, None], DIM)), 0), 448.0)
+    scale = _scale(_peak(tl.load(_survey(surveys, head, tl.arange(0, SHARES)[:, None], DIM)), 0), 448.0)
     tl.store(scales + head.to(tl.int64) * DIM + column, scale)  # each of a head's tiles stores the same
     y = to_e4m3(as_operand(tl.trans(tile)).to(tl.float32) * (1 / scale)[:, None], NATIVE_FP8)
     tl.store(codes + number * (TILE * DIM) + column[:, None] * TILE + tl.arange(0, TILE)[None, :], y)

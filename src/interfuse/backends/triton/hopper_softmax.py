@@ -1,0 +1,118 @@
+"""What a warp group of Hopper's attention does with each tile of keys and values, in 8 bits and in 16.
+
+Both return the weighted sums of a block of queries, the totals of their weights, and the new position in the ring.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from interfuse.backends.triton.attention import QUERIES, packed, weigh
+from interfuse.backends.triton.attention_codes import TILE
+from interfuse.backends.triton.hopper import advance
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+    """Of a product whose operands have `bits` bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.jit
+def _zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
+    return gl.zeros((QUERIES, COLUMNS), gl.float32, sums_layout(COLUMNS, BITS))
+
+
+@gluon.jit
+def _rows_of(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A value for each query, in the layout of the rows of another product."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _as_left(weights: gl.tensor, sums: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, sums.type.layout, 32 // BITS), assert_trivial=True)
+
+
+@gluon.jit
+def _step_in_8_bits(
+    queries: gl.tensor, ring: gl.tuple, ones: gl.tensor, scale: gl.tensor, k_scale: gl.tensor, exists: gl.tensor,
+    state: gl.tuple,
+) -> gl.tuple:  # fmt: skip
+    """The probabilities are summed by a matmul with ones, since they exist only as codes."""
+    keys, values, full, empty = ring
+    levels, sums, totals, stage, phase = state
+    mbarrier.wait(full.index(stage), phase)
+    scores = warpgroup_mma(queries, keys.index(stage).permute((1, 0)), _zeros(TILE, 8).to(gl.int32), use_acc=False)
+    codes, carry, levels = weigh(scores, scale * k_scale, exists, levels)
+    weights = packed(_as_left(codes, sums, 8))
+    product = warpgroup_mma(weights, values.index(stage).permute((1, 0)), sums, use_acc=False, is_async=True)
+    total = warpgroup_mma(
+        _as_left(weights, totals, 8), ones.permute((1, 0)), _zeros(8, 8), use_acc=False, is_async=True
+    )
+    product, total = warpgroup_mma_wait(0, (product, total))
+    mbarrier.arrive(empty.index(stage))
+    sums, totals = sums * _rows_of(carry, sums)[:, None] + product, totals * _rows_of(carry, totals)[:, None] + total
+    return (levels, sums, totals) + advance(stage, phase, keys.shape[0])
+
+
+@gluon.jit
+def sums_in_8_bits(
+    queries: gl.tensor, ring: gl.tuple, position: gl.tuple, count: gl.tensor, tiles: gl.tensor, ones: gl.tensor,
+    q_scale: gl.tensor, k_scales: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """The tiles arrive from last to first."""
+    SCORES: gl.constexpr = sums_layout(TILE, 8)
+    lowest = gl.full((QUERIES,), float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
+    state = ((lowest, lowest), _zeros(queries.shape[1], 8), _zeros(8, 8)) + position
+    exists = ((tiles - 1) * TILE + gl.arange(0, TILE, gl.SliceLayout(0, SCORES)) < count)[None, :]
+    last_scale = k_scales + (tiles - 1)
+    state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale), exists, state)
+    for step in range(1, tiles):
+        state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale - step), None, state)
+    one_column, _ = gl.split(gl.reshape(state[2], (QUERIES, 4, 2)))  # they are all alike, and the rest compile away
+    return state[1], _rows_of(gl.max(one_column, 1), state[1]), state[3:]
+
+
+@gluon.jit
+def _step_in_16_bits(
+    queries: gl.tensor, ring: gl.tuple, scale: gl.tensor, fresh: gl.tensor, state: gl.tuple, RESCALES: gl.constexpr
+) -> gl.tuple:
+    """Weights are relative to `level`. The keys after the first `fresh` ones come again in the next tile."""
+    keys, values, full, empty = ring
+    level, sums, total, stage, phase = state
+    mbarrier.wait(full.index(2 * stage), phase)
+    scores = warpgroup_mma(queries, keys.index(stage).permute((1, 0)), _zeros(TILE, 16), use_acc=False)
+    mbarrier.arrive(empty.index(2 * stage))
+    if RESCALES:
+        highest = gl.maximum(level, gl.max(scores, 1) * scale)
+        level, carry = highest, gl.exp2(level - highest)
+        sums, total = sums * _rows_of(carry, sums)[:, None], total * carry
+    weights = gl.exp2(scores * scale - level[:, None])
+    if fresh is not None:
+        weights = gl.where(gl.arange(0, TILE, gl.SliceLayout(0, scores.type.layout))[None, :] < fresh, weights, 0.0)
+    total += gl.sum(weights, 1)
+    mbarrier.wait(full.index(2 * stage + 1), phase)
+    sums = warpgroup_mma(_as_left(weights.to(values.dtype), sums, 16), values.index(stage), sums)
+    mbarrier.arrive(empty.index(2 * stage + 1))
+    return (level, sums, total) + advance(stage, phase, keys.shape[0])
+
+
+@gluon.jit
+def sums_in_16_bits(
+    queries: gl.tensor, ring: gl.tuple, position: gl.tuple, count: gl.tensor, tiles: gl.tensor, scale: gl.tensor,
+    careful: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """bf16 has the range to keep all weights relative to the first tile's highest score, which saves a third of the
+    softmax. The sums overflow if a later score is some 80 higher, unless `careful` has the level follow the scores.
+    """
+    lowest = gl.full((QUERIES,), float("-inf"), gl.float32, gl.SliceLayout(1, sums_layout(TILE, 16)))
+    state = (lowest, _zeros(queries.shape[1], 16), gl.zeros_like(lowest)) + position
+    rescaled = gl.where(careful, tiles, 1)
+    for step in range(rescaled):
+        state = _step_in_16_bits(
+            queries, ring, scale, gl.where(step == 0, count - (tiles - 1) * TILE, TILE), state, True
+        )
+    for _ in range(rescaled, tiles):
+        state = _step_in_16_bits(queries, ring, scale, None, state, queries.dtype == gl.float16)
+    return state[1], _rows_of(state[2], state[1]), state[3:]
