@@ -172,3 +172,18 @@ def test_16_bit_attention_gives_way_to_whatever_was_chosen(name, monkeypatch):
             assert not is_used()
     fuse.accelerate(model, attention="exact")
     assert not is_used()
+
+
+def test_16_bit_attention_compiles_whole(monkeypatch, device):
+    from interfuse.adapters import diffusers_pieces
+    from interfuse.ops import attention
+
+    for module in (attention, diffusers_pieces):
+        monkeypatch.setattr(module, "pays", lambda precision, q, k: True)
+    (model, inputs), graphs = build("flux", device), []
+    expected = predict(model, inputs)
+    fuse.accelerate(model)
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_same(predict(model, inputs), expected)
+    assert graphs and all("interfuse.attention" in code for code in graphs)
