@@ -100,3 +100,4 @@ def linear_cases(shrink: int = 1) -> Iterator[Case]:
                 linear_case(*sizes, format, activation) for activation in (None, "swiglu") if format or activation
             )
         yield from (linear_case(*sizes, format) for format in ("fp8_block", "nvfp4"))
+    yield linear_case(32, 4096, 14336 // shrink, "nvfp4")
