@@ -191,7 +191,7 @@ def test_16_bits_with_late_scores_far_above_the_first(dim, dtype, height, sixtee
     assert torch.equal(sixteen_bit(q, k, v, scale=1 / 8, out=q), out)
 
 
-def test_16_bits_are_as_accurate_as_torch(sixteen_bit):
+def test_16_bits_are_as_accurate_as_torch_on_normal_inputs(sixteen_bit):
     q, k, v = randn(3, 1, 4099, 4, 128, dtype=BF16)
     expected, theirs = exact(q, k, v), F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)))
     assert (sixteen_bit(q, k, v) - expected).norm() <= 1.05 * (theirs.transpose(1, 2) - expected).norm()

@@ -12,6 +12,7 @@ import oracle
 import pytest
 import torch
 from oracle import assert_rounded, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import interfuse as fuse
 from interfuse.dispatch.op import MAX_PLANS
@@ -94,11 +95,12 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(device):
 
     def footprint_after(lengths):
         for n in lengths:
-            block(x[:, :n], temb, [(0, n // 3, 1), (n // 3, n, 0)], fuse.RopeTable(table.cos[:n], table.sin[:n]))
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a kernel for each length
+                block(x[:, :n], temb, [(0, n // 3, 1), (n // 3, n, 0)], fuse.RopeTable(table.cos[:n], table.sin[:n]))
         gc.collect()
         return _function.cache_info().currsize, torch.cuda.memory_allocated(), len(gc.get_objects())
 
-    first = footprint_after([2999, 200])  # one is for torch's matmul and the other for ours
+    first = footprint_after([2999, 1500, 200])  # torch's matmul, and each of our tiles
     objects = [footprint_after(range(start, start + MAX_PLANS))[2] for start in (201, 201 + MAX_PLANS)]
     assert footprint_after([200])[:2] == first[:2]
     assert objects[1] < 1.01 * objects[0]

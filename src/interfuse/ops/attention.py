@@ -24,8 +24,9 @@ def attention(
     Args:
         q: `[B, S, H, d]` with any strides.
         k, v: `[B, L, G, d]`. Each of their heads serves H / G neighbouring heads of q.
-        precision: "exact" is torch's attention. "16bit" is as accurate, and faster on an H100. "8bit" multiplies q and
-            k in INT8, and the probabilities and v in FP8. Where they cannot serve or would be slower, torch's runs.
+        precision: "exact" is torch's attention. "16bit" only rounds differently, and is faster on an H100. "8bit"
+            multiplies q and k in INT8, and the probabilities and v in FP8. Where these two cannot serve or would be
+            slower, torch's runs.
         key_mask: bool `[B, L]`, false for keys to leave out. A sample with no keys gives zeros.
         scale: by default `d ** -0.5`.
         out: where to write. It may be q, or a slice of a larger buffer.
