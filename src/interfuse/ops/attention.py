@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interfuse.backends.scaled import runs_hopper_kernels
+from interfuse.backends.triton import fits_attention_kernels
 from interfuse.dispatch import Op, Output
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
@@ -40,9 +41,7 @@ def attention(
 
 def pays(precision: str, q: Tensor, k: Tensor) -> bool:
     """Whether a kernel of ours should be tried."""
-    if precision == "16bit" and not (
-        runs_hopper_kernels(q.device) and q.element_size() == 2 and q.shape[3] in (64, 128)
-    ):
+    if precision == "16bit" and not (runs_hopper_kernels(q.device) and fits_attention_kernels(q)):
         return False
     is_large = min(q.shape[1], k.shape[1]) >= SHORTEST and q.shape[0] * q.shape[1] * q.shape[2] >= FEWEST_QUERIES
     return precision != "exact" and is_large

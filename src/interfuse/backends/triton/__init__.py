@@ -23,6 +23,10 @@ def has_hopper_kernels(target: str) -> bool:
     return target == "sm_90" and Version(import_module("triton").__version__).release < (3, 10)
 
 
+def fits_attention_kernels(q: torch.Tensor) -> bool:
+    return q.element_size() == 2 and q.shape[3] in (64, 128)
+
+
 def why_unavailable(device: torch.device) -> str | None:
     try:
         import triton

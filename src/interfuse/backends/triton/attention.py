@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from interfuse.backends import Kernel, decline
-from interfuse.backends.triton import attention_codes, has_hopper_kernels, launch
+from interfuse.backends.triton import attention_codes, fits_attention_kernels, has_hopper_kernels, launch
 from interfuse.backends.triton.attention_codes import SHARES, SPREAD_BITS, TILE, as_operand, key_count
 from interfuse.backends.triton.codes import as_bits, as_float
 from interfuse.backends.triton.launch import cdiv, launcher
@@ -120,8 +120,8 @@ def plan(
 ) -> Kernel:
     choice, dim = choose_kernel(launch.target_of(q.device)), q.shape[3]
     rows = max(x.shape[0] * x.shape[2] * cdiv(x.shape[1], TILE.value) * TILE.value for x in (q, k))
-    serves = dim in (64, 128) and q.element_size() == 2
-    if precision == "exact" or choice is None or not serves or rows >= 2**31 - 256 or k.shape[1] == 0:
+    serves = fits_attention_kernels(q) and rows < 2**31 - 256 and k.shape[1] > 0
+    if precision == "exact" or choice is None or not serves:
         return decline
     if precision == "8bit":
         return _in_8_bits(q, k, v, out, scale or dim**-0.5, choice)
@@ -159,7 +159,7 @@ def _in_16_bits(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: T
 
 
 def _gathered(x: Tensor, order: Tensor) -> Tensor:
-    """One sample at a time, which is the only gather that torch does at the speed of a copy."""
+    """A contiguous copy, with each sample's tokens in its own order."""
     result = x.new_empty(x.shape)
     for sample, own_order, own_result in zip(x, order, result, strict=True):
         torch.index_select(sample.flatten(1), 0, own_order, out=own_result.flatten(1))

@@ -10,7 +10,7 @@ from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
-from interfuse.backends.triton.tiles import conceal, locate, reveal, rounded, store
+from interfuse.backends.triton.tiles import conceal, locate, own_strides, reveal, rounded, store
 from interfuse.formats import SMALLEST_SCALE, STORES, Format
 
 FLOOR = tl.constexpr(SMALLEST_SCALE)
@@ -33,6 +33,11 @@ def store_for(name: str | None, device: torch.device) -> Store:
 def scale_strides(strides: Ints | None) -> Ints | None:
     """From bytes to concealed elements, since these strides are about as round as the length is."""
     return None if strides is None else conceal((*(stride // 4 for stride in strides[:-1]), strides[-1]))
+
+
+def own_scale_strides(scales: torch.Tensor | None, format: Format | None) -> Ints | None:
+    """Swizzled scales have none."""
+    return None if scales is None or (format and format.swizzled) else scale_strides(own_strides(scales))
 
 
 def covered(store: Store, sizes: Ints, width: int) -> tuple[int, int]:

@@ -6,8 +6,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from interfuse.backends import Kernel
-from interfuse.backends.layout import Ints
-from interfuse.backends.triton.codes import scale_strides
+from interfuse.backends.triton.codes import own_scale_strides
 from interfuse.backends.triton.dequantize import decode_tile
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
 from interfuse.backends.triton.tiles import load, locate, own_strides, prefetch, store, take_turn
@@ -67,14 +66,10 @@ def matvec_launcher(
     block = min(max(next_power_of_2(depth), 128), 1024)
     tile = 8192 if block == 128 else 4096
     rows = tile // block
-
-    def strides_of(scales: Tensor | None) -> Ints | None:
-        return None if scales is None or (coding and coding.swizzled) else scale_strides(own_strides(scales))
-
     return launcher(
         matvec_kernel, count * heads * cdiv(width, rows), x.device, {"num_warps": warps_for(tile, 32, x.device)},
-        x_strides=own_strides(x), weight_strides=own_strides(weight), scale_strides=strides_of(scales),
+        x_strides=own_strides(x), weight_strides=own_strides(weight), scale_strides=own_scale_strides(scales, coding),
         bias_step=0 if bias is None else bias.stride(0), out_strides=own_strides(out),
-        x_scale_strides=strides_of(x_scales), count=count, width=width, FORMAT=coding, DEPTH=depth, ROWS=rows,
-        BLOCK=block,
+        x_scale_strides=own_scale_strides(x_scales, coding), count=count, width=width, FORMAT=coding, DEPTH=depth,
+        ROWS=rows, BLOCK=block,
     )  # fmt: skip

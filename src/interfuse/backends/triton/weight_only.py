@@ -16,7 +16,7 @@ from interfuse.backends import Kernel, decline
 from interfuse.backends.layout import as_matrix
 from interfuse.backends.scaled import DECODED_TOKENS, MATVEC_TOKENS
 from interfuse.backends.triton import launch
-from interfuse.backends.triton.codes import scale_strides
+from interfuse.backends.triton.codes import own_scale_strides
 from interfuse.backends.triton.dequantize import decode_tile
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2
 from interfuse.backends.triton.matvec import matvec_launcher
@@ -90,7 +90,7 @@ def plan(
     multiply = launcher(
         decoding_linear_kernel, tiles * splits, device, {"num_warps": 4},
         x_strides=own_strides(tokens), weight_strides=own_strides(codes),
-        scale_strides=None if scales is None or coding.swizzled else scale_strides(own_strides(scales)),
+        scale_strides=own_scale_strides(scales, coding),
         count=count, width=width, splits=splits, FORMAT=coding, DEPTH=depth, TOKENS=block, STAGES=stages,
     )  # fmt: skip
     add = launcher(
