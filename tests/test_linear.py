@@ -124,9 +124,12 @@ def test_a_quantized_weight(format, dtype, monkeypatch, backend):
     seen = x if meets is None else fuse.quantize(x, meets).dequantize(torch.float32)
     assert out.dtype == dtype and torch.equal(out[0, 1], bias)
     assert_product(out, exact(seen, packed.dequantize(torch.float32), bias))
-    if meets is None:  # no loss beyond the weight's, which only the CPU's matmul does not round to the dtype
-        is_rounded = backend != "cpu" or format not in scaled.DECODED_FORMATS
-        assert_rounded(out, exact(x, packed.dequantize(dtype if is_rounded else torch.float32), bias))
+    if meets is None and backend == "cpu" and scaled.decoded_tokens(format, packed.device) > 74:  # nothing is rounded
+        assert_rounded(out, exact(x, packed.dequantize(torch.float32), bias))
+    elif meets is None and backend == "triton" and dtype in HALF_DTYPES and not FORMATS[format].rotation:
+        assert_rounded(out, exact(x, packed.dequantize(), bias))  # the decoding matmul sums in an order of its own
+    elif meets is None:  # no loss beyond the weight's
+        assert torch.equal(out, fuse.linear(x, packed.dequantize(), bias))
     given = fuse.quantize(x, format)
     assert_product(fuse.linear(given, packed), exact(given.dequantize(torch.float32), packed.dequantize(torch.float32)))
     assert torch.equal(fuse.linear(given, weight), fuse.linear(given.dequantize(), weight))
