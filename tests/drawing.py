@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from oracle import DTYPES, guarded, randn
 
 import interfuse as fuse
-from interfuse.formats import FORMATS, parts
+from interfuse.formats import FORMATS, STORES, format_of, parts
 
 MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
 
@@ -107,11 +107,10 @@ class Draw:
         """The keywords that say how and where an op stores its result."""
         if format is None:
             return {"out": self.out(shape, dtype)}
-        spec = FORMATS[format]
+        spec = STORES[format]
         codes, scales = parts(spec, shape)
-        out = fuse.Quantized(
-            format, tuple(shape), dtype, self.out(*codes), scales and self.out(*scales, contiguous=spec.swizzled)
-        )
+        room = self.out(*codes), scales and self.out(*scales, contiguous=spec.swizzled)
+        out = fuse.Quantized(format_of(format), tuple(shape), dtype, *room)
         calibrated = spec.tensor_range and self.coin()  # and too small for some of the values
         return {
             "out": out,

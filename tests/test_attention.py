@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DTYPES, assert_rounded, guarded, randn
+from test_quantize import assert_same
 
 import interfuse as fuse
 from interfuse.ops.attention import _OP
@@ -205,6 +206,25 @@ def test_16_bits_keep_nan_where_it_belongs(sixteen_bit):
     out = sixteen_bit(q, bad_k, bad_v, key_mask=key_mask)
     assert_within_rounding(out[:3], q[:3], k[:3], v[:3], key_mask[:3])
     assert out[3].isnan().all()
+
+
+@pytest.mark.parametrize("format", ["fp8_coarse", "int8", "nvfp4"])
+@pytest.mark.parametrize("precision", ["exact", "16bit", "8bit"])
+@pytest.mark.parametrize(("dim", "dtype"), [(64, BF16), (128, BF16), (128, torch.float16)])
+def test_a_quantized_result_equals_quantizing_the_plain_one(format, precision, dim, dtype, kernel, device):
+    if device.type == "cpu" and precision == "8bit" and (format, dim, dtype) != ("fp8_coarse", 128, BF16):
+        pytest.skip("slow in the interpreter, and no different")
+    length = 2500 if device.type == "cuda" else 9
+    q, (k, v) = randn(2, length, 6, dim, dtype=dtype), randn(2, 2, 130, 2, dim, dtype=dtype)
+    attend = partial(fuse.attention, q, k, v, precision=precision)
+    expected = fuse.quantize(attend().flatten(2), format)
+    assert_same(attend(quantize=format), expected)
+    if format == "fp8_coarse":
+        joint = fuse.quantize(randn(2, length, 6 * dim + 256, dtype=dtype), format)
+        before = joint.dequantize()
+        attend(quantize=format, out=joint.narrow(2, 128, 6 * dim))
+        before[..., 128:-128] = expected.dequantize()
+        assert torch.equal(joint.dequantize(), before)
 
 
 def test_bad_arguments():

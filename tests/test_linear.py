@@ -3,6 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DTYPES, assert_rounded, guarded, randn
+from test_quantize import assert_same
 from torch._subclasses import FakeTensorMode
 
 import interfuse as fuse
@@ -26,6 +27,20 @@ def use_tile(monkeypatch, name):
     from interfuse.backends.triton import linear
 
     monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear, name))
+
+
+@pytest.fixture
+def multiply_natively(backend, monkeypatch, device):
+    def require(format, tile):
+        if device.type == "cpu":
+            monkeypatch.setattr(scaled, "has_format", lambda format, device: True)
+            monkeypatch.setattr(scaled, "torch_serves", lambda *call: False)
+        if not scaled.has_format(format, device) or (tile in ("HOPPER", "MEDIUM", "DEEP") and not ON_HOPPER):
+            pytest.skip("not on this GPU")
+        if backend == "triton":
+            use_tile(monkeypatch, tile)
+
+    return require
 
 
 def operands(dtype, shape=(2, 75, 72), width=272):
@@ -169,18 +184,15 @@ def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
 
 @pytest.mark.parametrize(
     ("x_format", "format"),
-    [("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("int8_convrot16",) * 2, ("fp8_block",) * 2],
+    [
+        *[("fp8", "fp8"), ("fp8", "fp8_tensor"), ("fp8_tensor", "fp8"), ("fp8_block", "fp8")],
+        *[("int8_convrot16",) * 2, ("fp8_block",) * 2],
+    ],
 )
-@pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", "DEEP", None])
+@pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", "MEDIUM", "DEEP", None])
 @pytest.mark.parametrize("activation", [None, "swiglu"])
-def test_quantized_epilogues(x_format, format, tile, activation, backend, monkeypatch, device):
-    if device.type == "cpu":
-        monkeypatch.setattr(scaled, "has_format", lambda format, device: True)
-        monkeypatch.setattr(scaled, "torch_serves", lambda *call: False)
-    if not scaled.has_format(format, device) or (tile in ("HOPPER", "DEEP") and not ON_HOPPER):
-        pytest.skip("not on this GPU")
-    if backend == "triton":
-        use_tile(monkeypatch, tile)
+def test_quantized_epilogues(x_format, format, tile, activation, multiply_natively):
+    multiply_natively(format, tile)
     x, weight, bias = operands(torch.bfloat16, (2, 75, 384 if format == "fp8_block" else 272), 288)
     x, weight = fuse.quantize(x * randn(2, 75, 1).to(x), x_format), fuse.quantize(weight * randn(288, 1).to(x), format)
     branch = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias, activation)
@@ -191,6 +203,55 @@ def test_quantized_epilogues(x_format, format, tile, activation, backend, monkey
     for gates in (gate, gate.to(x.dtype)):
         out = fuse.linear(x, weight, bias, activation=activation, residual=residual, gate=gates, rows=rows)
         assert_product(out, oracle.gated_residual(residual, branch, gates, rows))
+
+
+@pytest.mark.parametrize(("store", "format"), [("fp8_coarse", "fp8"), ("fp8_block", "fp8_tensor")])
+@pytest.mark.parametrize("tile", ["HOPPER", "SMALL"])
+def test_blocks_of_any_sizes_meet_a_weight_with_row_scales(store, format, tile, multiply_natively):
+    """The blocks of a row lie up to 48 powers of ten apart, in any order, and some are zero."""
+    multiply_natively(format, tile)
+    x, weight, _ = operands(torch.bfloat16, (200, 9, 128), 64)
+    weight, sizes = fuse.quantize(randn(64, 9 * 128, dtype=x.dtype), format), 10 ** (48 * torch.rand(200, 9, 1) - 24)
+    x = (x * sizes * (torch.rand(200, 9, 1) < 0.7)).to(x.dtype).flatten(1)
+    x[0], x[1, 300] = 0, torch.nan
+    x = fuse.quantize(x, store)
+    out, expected = fuse.linear(x, weight), exact(x.dequantize(torch.float32), weight.dequantize(torch.float32))
+    assert not out[0].any() and out[1].isnan().all()
+    size = expected[2:].abs().amax(1, keepdim=True).clamp(min=1e-30)
+    assert_product((out[2:] / size).to(out.dtype), expected[2:] / size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "fp8", "int8"])
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize(("tokens", "dtype"), [(70, torch.float16), (5000, torch.bfloat16)])
+def test_a_matmul_that_quantizes_equals_quantizing_its_result(format, activation, tokens, dtype, backend):
+    if backend != "triton" or not ON_HOPPER:
+        pytest.skip("elsewhere they are two steps")
+    x, weight, _ = operands(dtype, (tokens, 272), 17 * 128 * (2 if activation == "swiglu" else 1))
+    x[1], x[2] = 0, x[2] * 30
+    x, weight = (fuse.quantize(t, format) if format else t for t in (x, weight))
+    (codes, codes_intact), (scales, scales_intact) = (
+        guarded((tokens, 17 * 128), torch.uint8, 16),
+        guarded((tokens, 17), torch.float32),
+    )
+    out = fuse.Quantized("fp8_block", codes.shape, dtype, codes, scales)
+    fuse.linear(x, weight, activation=activation, quantize="fp8_coarse", out=out)
+    assert_same(out, fuse.quantize(fuse.linear(x, weight, activation=activation), "fp8_coarse"))
+    codes_intact(), scales_intact()
+
+
+def test_bad_stores():
+    x, weight, _ = operands(torch.bfloat16)
+    for options, message in (
+        ({"quantize": "fp8_coarse", "residual": x}, "quantize does not go with residual"),
+        ({"quantize": "fp8_coarse", "out": x}, "out must be a Quantized in that format"),
+        ({"quantize": "fp7"}, "quantize must be one of"),
+        ({"quantize": "fp8", "activation": "relu"}, "activation must be one of"),
+        ({"tensor_scale": torch.ones(())}, "tensor_scale was given, but quantize is None"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            fuse.linear(x, weight, **options)
 
 
 @pytest.mark.huge
@@ -220,12 +281,14 @@ def test_operands_meet_the_shape_rules_of_torchs_scaled_matmul(format, tokens, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", [None, "fp8", "int8"])
+@pytest.mark.parametrize("format", [None, "fp8", "int8", "fp8_coarse"])
 @pytest.mark.parametrize("stage", [None, "swiglu", "residual"])
 def test_many_tiles_for_each_processor(format, stage):
     """So that every ring of buffers wraps, forwards and backwards. Running again shows a race."""
     x, weight, bias = operands(torch.bfloat16, (5000, 656), 4112)
-    x, weight = (fuse.quantize(t, format) if format else t for t in (x, weight))
+    if format:
+        x = fuse.quantize(x * torch.logspace(-1.65, 0, 656).to(x), format)  # some rows' first block has a finer scale
+        weight = fuse.quantize(weight, format.removesuffix("_coarse"))
     wide = [t.dequantize(torch.float32) if format else t for t in (x, weight)]
     expected, stages = exact(*wide, bias, stage if stage == "swiglu" else None), {"activation": stage}
     if stage == "residual":

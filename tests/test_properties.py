@@ -12,7 +12,7 @@ from test_quantize import E2M1, e4m3, elements_and_steps, rotated, width_for
 
 import interfuse as fuse
 from interfuse.bench.mla import Sizes
-from interfuse.formats import FORMATS, SMALLEST_SCALE
+from interfuse.formats import COARSE, FORMATS, SMALLEST_SCALE, STORES
 from interfuse.formats.swizzle import unswizzle
 from interfuse.ops.linear import input_format
 
@@ -42,7 +42,7 @@ def assert_stored(result, exact, store, slack=0.0):
         assert_rounded(result, exact, slack=slack)
         return
     assert result.codes is store["out"].codes and result.scales is store["out"].scales and result.shape == exact.shape
-    spec, width, (values, steps) = FORMATS[result.format], exact.shape[-1], elements_and_steps(result)
+    spec, width, (values, steps) = STORES[store["quantize"]], exact.shape[-1], elements_and_steps(result)
     slack = (rounding_error(exact, result.dtype) + slack).reshape(-1, width)
     if size := spec.rotation:
         slack = slack.unflatten(1, (-1, size)).sum(-1).repeat_interleave(size, 1) / size**0.5
@@ -66,8 +66,8 @@ def assert_stored(result, exact, store, slack=0.0):
         unit = result.tensor_scale.double()
         low, high = low.clamp(max=448 * unit) * 15 / 16 - unit / 1024, high * 17 / 16 + unit / 1024
     if spec.scale is not None:
-        found = steps[:, ::group]
-        assert ((low <= found) & (found <= high * (2 if spec.scale == "e8m0" else 1) + SMALLEST_SCALE)).all()
+        found, rounding = steps[:, ::group], 256 if spec.coarse else 2 if spec.scale == "e8m0" else 1
+        assert ((low <= found) & (found <= high * rounding + SMALLEST_SCALE)).all()
     if spec.swizzled:
         scales = unswizzle(result.scales)
         assert not scales[len(low) :].any() and not scales[:, low.shape[1] :].any()
@@ -193,7 +193,8 @@ def test_linear(backend, reach, seed):
         outputs = 2 * width if activation == "swiglu" else width
         x = randn(batch, length, depth, dtype=dtype)
         weight = (randn(outputs, depth) * (0.5 + torch.rand(outputs, 1)) / depth**0.5).to(dtype)
-        x = draw.quantized(x, format, tidy) if format and draw.one_of(False, False, True) else draw.view(x, tidy)
+        x_format = draw.one_of(None, None, draw.one_of(format, "fp8_block") if format == "fp8" else format)
+        x = draw.quantized(x, x_format, tidy) if x_format else draw.view(x, tidy)
         weight = draw.quantized(weight, format, tidy) if format else draw.view(weight, tidy)
         bias = draw.tensor(outputs, dtype=dtype, optional=True)
         options = {"activation": activation, "up_first": draw.coin(), "weight_only": draw.one_of(False, False, True)}
@@ -206,6 +207,11 @@ def test_linear(backend, reach, seed):
             exact, slack = oracle.activation(gate, up), 1.2 * gate_slack * (up.abs() + up_slack) + gate.abs() * up_slack
         elif activation is not None:
             exact, slack = oracle.activation(exact, kind=activation), 1.2 * slack  # the steepest that any of them is
+        stored = draw.one_of(None, None, None, draw.one_of(COARSE, draw.one_of(*FORMATS)))
+        if stored and width == width_for(stored, width):
+            store = draw.store(exact.shape, dtype, stored)
+            assert_stored(fuse.linear(x, weight, bias, **options, **store), exact, store, slack)
+            return
         out = draw.out(exact.shape, dtype, contiguous=tidy)
         if draw.coin():
             rows, (gate,) = draw.one_of(

@@ -7,7 +7,7 @@ import torch
 from oracle import DTYPES, randn
 
 import interfuse as fuse
-from interfuse.formats import FORMATS
+from interfuse.formats import FORMATS, STORES
 
 pytestmark = pytest.mark.usefixtures("backend")
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -66,7 +66,7 @@ def uneven(*shape, dtype=BF16):
 
 
 def width_for(format, width):
-    rotation = FORMATS[format].rotation or 1
+    rotation = STORES[format].rotation or 1
     return -(-width // rotation) * rotation
 
 
@@ -99,7 +99,16 @@ def test_codes_are_nearest_and_scales_fit(format, shape, dtype):
     assert torch.equal(t.dequantize(), t.dequantize(torch.float32).to(dtype))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def test_coarse_scales_are_the_least_of_their_kind_that_fit():
+    peaks = torch.tensor([0, 1e-35, 0.109375, 0.11, 1, 28, 28.01, 7168, 3e38, torch.inf, torch.nan])
+    x = peaks[:, None] * torch.linspace(-1, 0.3, 128)
+    t = fuse.quantize(x.flatten(), "fp8_coarse")
+    assert t.format == "fp8_block" and t.scales[:9].log2().tolist() == [-100, -100, -12, -4, -4, -4, 4, 4, 124]
+    assert torch.equal(t.codes.view(11, -1)[:9], (x / t.scales[:, None])[:9].to(torch.float8_e4m3fn).view(torch.uint8))
+    assert not t.dequantize().view(11, -1)[9:].isfinite().any()
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "fp8_coarse"])
 @pytest.mark.parametrize(
     "width", [512, *(pytest.param(n, marks=pytest.mark.gpu) for n in (24, 1001, 3072, 5376, 14336))]
 )

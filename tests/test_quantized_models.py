@@ -13,6 +13,7 @@ from test_features import block_offload, group_offload, lora, sequential_offload
 from test_models import Recorder
 
 import interfuse as fuse
+from interfuse.adapters import samples
 from interfuse.adapters.samples import MODELS, build, distance, predict
 from interfuse.backends import scaled
 from interfuse.formats import FORMATS
@@ -71,6 +72,21 @@ def test_only_attention_outputs_are_quantized_in_a_pass_of_their_own(name, alone
         model(**inputs)
     in_matmuls = 2 * (name == "llama" and scaled.runs_hopper_kernels(device))  # each such SwiGLU is quantized after it
     assert passes.names.count(None) == alone + in_matmuls
+
+
+@pytest.mark.parametrize("name", ["flux", "flux2", "flux2_kv", "qwen_image", "wan", "hunyuan_video", "minimax_h3"])
+def test_matmuls_and_attention_write_blocks_for_long_sequences(name, device, native, monkeypatch):
+    for constant, value in (("HEAD_DIM", 128), ("WIDTH", samples.HEADS * 128), ("AXES", (32, 48, 48))):
+        monkeypatch.setattr(samples, constant, value)
+    monkeypatch.setitem(samples.SIZES, "attention_head_dim", 128)
+    model, inputs = build(name, device, BF16)
+    exact = predict(model, inputs)
+    fuse.accelerate(model, quantize="fp8")
+    in_rows = predict(model, inputs)
+    monkeypatch.setattr("interfuse.nn.pieces.TILED_TOKENS", 0)
+    monkeypatch.setattr("interfuse.nn.pieces.runs_hopper_kernels", lambda device: True)
+    in_blocks = predict(model, inputs)
+    assert not torch.equal(in_blocks, in_rows) and distance(in_blocks, exact) < 1.2 * distance(in_rows, exact)
 
 
 @pytest.mark.parametrize(("name", "saved"), [("flux", 2 * 4 + 2 * 2), ("krea2", 2 * 3 + 2), ("qwen3", 2 * 2 + 2)])

@@ -8,7 +8,7 @@ from packaging.version import Version
 from torch import nn
 
 from interfuse.adapters import patching
-from interfuse.adapters.patching import PRECISION, Fusion
+from interfuse.adapters.patching import PRECISION, UNREHEARSED, Fusion
 from interfuse.adapters.quantizing import Filter, check_quantizable, foreign_layers, quantize_blocks, stack_siblings
 from interfuse.adapters.report import Report
 from interfuse.adapters.verifying import Parts, unknown_part, verify
@@ -64,7 +64,11 @@ def accelerate(
             if quantize is not None:
                 check_quantizable(label, component)
     for prefix, label, component, fusions, parts in known:
+        unseen = fusions.keys() - {type(component)}
         for name, module, stock in _targets(prefix, component, fusions):
+            if stock in unseen:
+                vars(module)[UNREHEARSED] = True
+                unseen.remove(stock)
             if attention is not None and fusions[stock].attends:
                 vars(module)[PRECISION] = attention
             if reason := _patch(module, stock, fusions[stock], parts):

@@ -16,8 +16,9 @@ from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm
 from torch import Tensor, nn
 
 from interfuse.adapters.patching import PRECISION, Fusion, runs_fused
+from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.nn.bare import is_bare
-from interfuse.nn.pieces import Activations, feeding, project, project_all
+from interfuse.nn.pieces import Activations, feeding, feeding_from_heads, project, project_all
 from interfuse.nn.stream import (
     MLP,
     NORMS,
@@ -30,6 +31,7 @@ from interfuse.nn.stream import (
     rms_norm,
 )
 from interfuse.ops.attention import attention, pays
+from interfuse.ops.linear import epilogue
 from interfuse.ops.rope_table import RopeTable
 
 NORMS[FP32LayerNorm] = layer_norm
@@ -107,8 +109,11 @@ def _torch_is_as_it_came() -> bool:
     return is_own and torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True) -> Tensor:
-    """With the parallelism that is set on the processor right now. Only 8 bits override a back end that was chosen."""
+def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True, **store: Any) -> Any:
+    """With the parallelism that is set on the processor right now. Only 8 bits override a back end that was chosen.
+
+    `store` may hold `quantize` and `out`, for the result with its heads side by side.
+    """
     processor, precision = attn.processor, vars(attn).get(PRECISION, "16bit")
     backend, parallel = processor._attention_backend, processor._parallel_config if sharded else None
     context = parallel and parallel.context_parallel_config
@@ -118,24 +123,34 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shar
         and (backend or _AttentionBackendRegistry._active_backend) == "native"
         and _torch_is_as_it_came()
     )
-    own = partial(_own_attention, precision)
-    if not is_ours or not masks_keys or (context and context.ring_degree > 1):
+    is_ours = is_ours and masks_keys and not (context and context.ring_degree > 1)
+    if is_rehearsing() and (context or not is_ours):  # other libraries' attention may count its calls
+        out = torch.empty_like(q)
+    elif not is_ours:
         out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
     elif context:
+        own = partial(_own_attention, precision, {})
         out = _templated_context_parallel_attention(
             q, k, v, mask, forward_op=own, backward_op=None, _parallel_config=parallel
         )
+    elif "quantize" in store:
+        return _own_attention(precision, store, None, q, k, v, mask)
     else:
-        out = own(None, q, k, v, mask)
-    return out.flatten(2, 3).to(q.dtype)
+        return _own_attention(precision, {n: x.view(q.shape) for n, x in store.items()}, None, q, k, v, mask).flatten(2)
+    return epilogue(out.flatten(2, 3).to(q.dtype), **store)
 
 
 def _own_attention(
-    precision: str, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
-) -> Tensor:
-    """After `precision`, with the signature of the attention inside diffusers' context parallelism."""
+    precision: str, store: dict[str, Any], _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
+    """After `store`, with the signature of the attention inside diffusers' context parallelism."""
     key_mask = None if mask is None else mask[:, 0, 0].expand(len(k), -1)
-    return attention(q, k.to(q.dtype), v.to(q.dtype), precision=precision, key_mask=key_mask)
+    return attention(q, k.to(q.dtype), v.to(q.dtype), precision=precision, key_mask=key_mask, **store)
+
+
+def attend_and_project(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return project_out(attn, attend(attn, q, k, v, mask, **feeding_from_heads(q, attn.to_out[0])))
 
 
 def project_out(attn: Any, attended: Activations) -> Tensor:

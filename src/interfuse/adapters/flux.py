@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint
 from interfuse.adapters.patching import Fusion, runs_fused
-from interfuse.nn.pieces import feeding, project
+from interfuse.nn.pieces import Activations, feeding, project
 from interfuse.nn.stream import Stream, needs, norm_and_rotate
+from interfuse.ops.linear import epilogue
 
 Rotary = tuple[Tensor, Tensor] | None
 
@@ -44,12 +45,18 @@ def single_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Rotary = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    attn, dtype = self.attn, hidden_states.dtype
+    attn, dtype, direct = self.attn, hidden_states.dtype, runs_fused(self.attn)
+
+    def attend(h: Activations, **store: Any) -> Any:
+        if direct and not joint_attention_kwargs:
+            return _single_attention(attn, h, None, image_rotary_emb, **store)
+        return epilogue(
+            attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}), **store
+        )
+
     text, image = joint.single_block(
-        self, (encoder_hidden_states, hidden_states), modulation(self.norm, temb, 3),
-        lambda h: attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}),
-        feeding(dtype, *shared.qkv_layers(attn), self.proj_mlp) if runs_fused(attn) else {},
-        saturate=dtype == torch.float16,
+        self, (encoder_hidden_states, hidden_states), modulation(self.norm, temb, 3), attend,
+        feeding(dtype, *shared.qkv_layers(attn), self.proj_mlp) if direct else {}, saturate=dtype == torch.float16,
     )  # fmt: skip
     return text, image
 
@@ -63,9 +70,13 @@ def attention(
         return NotImplemented
     if text is not None:
         return joint.double_attention(self, x, text, joint.text_first_tables(image_rotary_emb, text), attend)
-    q, k, v = shared.project_heads(self, shared.qkv_layers(self), x)
-    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
-    return attend(q, k, v)
+    return _single_attention(self, x, attention_mask, image_rotary_emb)
+
+
+def _single_attention(attn: Any, x: Activations, mask: Tensor | None, rotary: Rotary, **store: Any) -> Activations:
+    q, k, v = shared.project_heads(attn, shared.qkv_layers(attn), x)
+    q, k = norm_and_rotate(attn.norm_q, attn.norm_k, q, k, shared.repeated_table(rotary, q.device))
+    return shared.attend(attn, q, k, v, mask, **store)
 
 
 DOUBLE_NORMS = ("norm1.norm", "norm1_context.norm", "norm2", "norm2_context")

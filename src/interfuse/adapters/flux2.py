@@ -12,9 +12,19 @@ from interfuse.adapters import joint
 from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
-from interfuse.nn.pieces import feeding, fuses_swiglu_in_rows, is_splittable, project, project_pair, project_rows
+from interfuse.nn.pieces import (
+    Activations,
+    feeding,
+    fuses_swiglu_in_rows,
+    is_splittable,
+    joint_input,
+    project,
+    project_pair,
+    project_rows,
+)
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate
 from interfuse.ops.activation import activation
+from interfuse.ops.linear import epilogue
 
 _CACHE_ARGUMENTS = {
     stock.Flux2KVAttnProcessor: {"kv_cache", "kv_cache_mode", "num_ref_tokens"},
@@ -53,17 +63,19 @@ def single_block(
 ) -> Tensor:  # fmt: skip
     if encoder_hidden_states is not None or split_hidden_states:  # the model itself uses neither
         return NotImplemented
-    ((shift, scale, gate),), stream, attn = stock.Flux2Modulation.split(temb_mod, 1), Stream(hidden_states), self.attn
-    store = feeding(hidden_states.dtype, attn.to_qkv_mlp_proj) if runs_fused(attn) else {}
-    h = stream.normed(self.norm, scale, shift, **store)
-    stream.add(attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}), gate)
-    return stream.settled(saturate=hidden_states.dtype == torch.float16)
+    ((shift, scale, gate),), x, attn = stock.Flux2Modulation.split(temb_mod, 1), hidden_states, self.attn
+    direct, arguments = runs_fused(attn), joint_attention_kwargs or {}
+    h = Stream(x).normed(self.norm, scale, shift, **feeding(x.dtype, attn.to_qkv_mlp_proj) if direct else {})
+    residual = {"residual": x, "gate": gate, "saturate": x.dtype == torch.float16}
+    if direct and _is_parallel(attn, arguments):
+        return _side_by_side(attn, h, None, image_rotary_emb, arguments, **residual)
+    return epilogue(attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **arguments), **residual)
 
 
 def _attend(
     attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kv_cache: Any = None,
-    kv_cache_mode: str | None = None, num_ref_tokens: int = 0, num_txt_tokens: int = 0,
-) -> Tensor:  # fmt: skip
+    kv_cache_mode: str | None = None, num_ref_tokens: int = 0, num_txt_tokens: int = 0, **store: Any,
+) -> Any:  # fmt: skip
     """The reference tokens follow the text. The first step stores their keys and values, and later ones use them."""
     if kv_cache_mode == "extract" and num_ref_tokens > 0:
         if kv_cache is not None:
@@ -72,10 +84,10 @@ def _attend(
     elif kv_cache_mode == "cached" and kv_cache is not None:
         num_ref_tokens = 0
     else:
-        return shared.attend(attn, q, k, v, mask)
+        return shared.attend(attn, q, k, v, mask, **store)
     backend = attn.processor._attention_backend
     out = stock._flux2_kv_causal_attention(q, k, v, num_txt_tokens, num_ref_tokens, kv_cache, backend)
-    return out.flatten(2, 3).to(q.dtype)
+    return epilogue(out.flatten(2, 3).to(q.dtype), **store)
 
 
 def _takes(attn: Any, arguments: dict[str, Any]) -> bool:
@@ -93,29 +105,44 @@ def double_attention(
     return joint.double_attention(self, hidden_states, text, joint.text_first_tables(image_rotary_emb, text), attend)
 
 
+def _is_parallel(attn: Any, arguments: dict[str, Any]) -> bool:
+    return _takes(attn, arguments) and _is_swiglu(attn.mlp_act_fn)
+
+
+def _side_by_side(
+    attn: Any, x: Activations, mask: Tensor | None, rotary: Rotary, arguments: dict[str, Any], **residual: Any
+) -> Tensor:
+    """A single block's attention and SwiGLU, and their one projection. `residual` is as in `MLP.run`."""
+
+    def attend(qkv: Tensor, **store: Any) -> Any:
+        q, k, v = shared.split_heads(attn, [qkv])
+        q, k = norm_and_rotate(attn.norm_q, attn.norm_k, q, k, shared.repeated_table(rotary, q.device))
+        return _attend(attn, q, k, v, mask, **arguments, **store)
+
+    up, down, width = attn.to_qkv_mlp_proj, attn.to_out, 3 * attn.inner_dim
+    if fuses_swiglu_in_rows(up, x):
+        swiglu = partial(project_rows, up, x, width, 2 * attn.mlp_hidden_dim, activation="swiglu")
+        if room := joint_input(down, x, attn.inner_dim):
+            attend(project_rows(up, x, 0, width), **room[1])
+            swiglu(**room[2])
+            return project(down, room[0], **residual)
+        attended = attend(project_rows(up, x, 0, width))
+        if is_splittable(down, attended):
+            return epilogue(project_pair(down, attended, swiglu()), **residual)
+        return project(down, activation(swiglu(), kind=None, prefix=attended, **feeding(x.dtype, down)), **residual)
+    product = project(up, x)
+    width = product.shape[-1] * width // (width + 2 * attn.mlp_hidden_dim)  # tensor parallelism leaves a share of each
+    halves = product[..., width:].chunk(2, -1)
+    return project(down, activation(*halves, prefix=attend(product[..., :width]), **feeding(x.dtype, down)), **residual)
+
+
 def single_attention(
     self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, image_rotary_emb: Rotary = None,
     **kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    if not _takes(self, kwargs) or not _is_swiglu(self.mlp_act_fn):
+    if not _is_parallel(self, kwargs):
         return NotImplemented
-
-    def attend(qkv: Tensor) -> Tensor:
-        q, k, v = shared.split_heads(self, [qkv])
-        q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
-        return _attend(self, q, k, v, attention_mask, **kwargs)
-
-    x, up, down, width = hidden_states, self.to_qkv_mlp_proj, self.to_out, 3 * self.inner_dim
-    if fuses_swiglu_in_rows(up, x):
-        attended = attend(project_rows(up, x, 0, width))
-        h = project_rows(up, x, width, 2 * self.mlp_hidden_dim, activation="swiglu")
-        if is_splittable(down, attended):
-            return project_pair(down, attended, h)
-        return project(down, activation(h, kind=None, prefix=attended, **feeding(x.dtype, down)))
-    product = project(up, x)
-    width = product.shape[-1] * width // (width + 2 * self.mlp_hidden_dim)  # tensor parallelism leaves a share of each
-    halves = product[..., width:].chunk(2, -1)
-    return project(down, activation(*halves, prefix=attend(product[..., :width]), **feeding(x.dtype, down)))
+    return _side_by_side(self, hidden_states, attention_mask, image_rotary_emb, kwargs)
 
 
 FUSIONS = shared.FUSIONS | {

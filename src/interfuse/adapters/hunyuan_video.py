@@ -18,6 +18,7 @@ from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.pieces import Activations, feeding, split_streams
 from interfuse.nn.stream import Stream, needs, norm_and_rotate
+from interfuse.ops.linear import epilogue
 
 
 def _modulation(norm: Any, temb: Tensor, first_frame: Tensor | None, parts: int) -> tuple[Tensor, ...]:
@@ -49,13 +50,15 @@ def double_block(
     return replacing_double_block(self, hidden_states, encoder_hidden_states, temb, attention_mask, freqs_cis)
 
 
-def _single_attention(attn: Any, h: Activations, streams: Any, mask: Tensor | None, rotary: Rotary) -> Tensor:
+def _single_attention(
+    attn: Any, h: Activations, streams: Any, mask: Tensor | None, rotary: Rotary, **store: Any
+) -> Activations:
     q, k, v = shared.project_heads(attn, shared.qkv_layers(attn, fusable=False), h)
     new_q, new_k = torch.empty_like(q), torch.empty_like(k)
     video, text = zip(*(split_streams(x, streams) for x in (q, k, new_q, new_k)), strict=True)
     for part, table in ((video, shared.repeated_table(rotary, q.device)), (text, None)):
         norm_and_rotate(attn.norm_q, attn.norm_k, part[0], part[1], table, out=part[2:])
-    return shared.attend(attn, new_q, new_k, v, mask)
+    return shared.attend(attn, new_q, new_k, v, mask, **store)
 
 
 def replacing_single_block(
@@ -64,12 +67,12 @@ def replacing_single_block(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     attn, streams, direct = self.attn, (hidden_states, encoder_hidden_states), runs_fused(self.attn)
 
-    def attend(h: Activations) -> Tensor:
+    def attend(h: Activations, **store: Any) -> Any:
         if direct:  # the module takes the streams apart, only to join them again
-            return _single_attention(attn, h, streams, attention_mask, image_rotary_emb)
+            return _single_attention(attn, h, streams, attention_mask, image_rotary_emb, **store)
         video, text = split_streams(h, streams)
         arguments = {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
-        return torch.cat(attn(hidden_states=video, encoder_hidden_states=text, **arguments), 1)
+        return epilogue(torch.cat(attn(hidden_states=video, encoder_hidden_states=text, **arguments), 1), **store)
 
     store = feeding(hidden_states.dtype, *shared.qkv_layers(attn, fusable=False), self.proj_mlp) if direct else {}
     modulation = _modulation(self.norm, temb, token_replace_emb, 3)

@@ -11,7 +11,10 @@ from interfuse.formats import FORMATS
 from interfuse.nn.pieces import (
     Activations,
     feeding,
+    feeding_from_heads,
+    is_direct,
     is_splittable,
+    joint_input,
     joint_sequence,
     project,
     project_pair,
@@ -22,6 +25,7 @@ from interfuse.nn.stacking import together
 from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options
 from interfuse.ops.activation import activation, quantize
 from interfuse.ops.adaln import adaln, gated_residual
+from interfuse.ops.linear import epilogue
 from interfuse.ops.rope_table import RopeTable
 from interfuse.ops.rows import Rows
 
@@ -62,7 +66,7 @@ def double_block(attn: nn.Module, image: Side, text: Side, fusable: bool = True,
 
 def double_attention(
     attn: Any, image: Activations, text: Activations, tables: Sequence[RopeTable | None],
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor], text_first: bool = True, fusable: bool = True,
+    attend: Callable[..., Activations], text_first: bool = True, fusable: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`tables` and the results are the image's and then the text's."""
     order: slice = slice(None, None, -1 if text_first else 1)
@@ -75,7 +79,8 @@ def double_attention(
     parts = zip(split_streams(q, streams), split_streams(k, streams), strict=True)
     for (norm_q, norm_k), table, part in zip(norms[order], tables[order], parts, strict=True):
         norm_and_rotate(norm_q, norm_k, *part, table, out=part)
-    image_part, text_part = split_streams(attend(q, k, v), streams)[order]
+    attended = attend(q, k, v, **feeding_from_heads(q, attn.to_out[0], attn.to_add_out))
+    image_part, text_part = split_streams(attended, streams)[order]
     return shared.project_out(attn, image_part), project(attn.to_add_out, text_part)
 
 
@@ -102,22 +107,30 @@ def _rejoined(streams: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def single_block(
-    block: Any, streams: Sequence[Tensor], modulation: Sequence[Tensor], attend: Callable[[Activations], Tensor],
+    block: Any, streams: Sequence[Tensor], modulation: Sequence[Tensor], attend: Callable[..., Any],
     store: dict[str, Any], lead: int | None = None, saturate: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    """Attention and a GELU MLP side by side, on the streams joined in the order given. `lead` as in `leading_rows`."""
+    """Attention and a GELU MLP side by side, on the streams joined in the order given.
+
+    `attend` takes its input and the keywords of a store. `lead` is as in `leading_rows`.
+    """
     (shift, scale, gate), parts = modulation, _rejoined(streams)
     rows = [leading_rows(x, lead and lead * (number == 0)) for number, x in enumerate(parts)]
     h = _adaln_joined(parts, rows, scale, shift, store, **norm_options(block.norm.norm))
-    attended, down = attend(h), block.proj_out
-    if is_splittable(down, attended):
-        branch = project_pair(down, attended, project(block.proj_mlp, h, activation="gelu_tanh"))
+    up, down = block.proj_mlp, block.proj_out
+    residual: dict[str, Any] = {"residual": parts[0], "gate": gate, "rows": rows[0], "saturate": saturate}
+    residual = residual if len(parts) == 1 else {}
+    if is_direct(up, h) and (room := joint_input(down, h, h.shape[-1])):
+        attend(h, **room[1])
+        project(up, h, activation="gelu_tanh", **room[2])
+        branch = project(down, room[0], **residual)
+    elif is_splittable(down, attended := attend(h)):
+        branch = epilogue(project_pair(down, attended, project(up, h, activation="gelu_tanh")), **residual)
     else:
-        h = activation(project(block.proj_mlp, h), kind="gelu_tanh", prefix=attended, **feeding(h.dtype, down))
-        if len(parts) == 1:
-            joint = project(down, h, residual=parts[0], gate=gate, rows=rows[0], saturate=saturate)
-            return split_streams(joint, streams)
-        branch = project(down, h)
+        h = activation(project(up, h), kind="gelu_tanh", prefix=attended, **feeding(h.dtype, down))
+        branch = project(down, h, **residual)
+    if residual:
+        return split_streams(branch, streams)
     joint, outs = joint_sequence(parts, branch.shape[-1])
     for x, part, own_rows, out in zip(parts, split_streams(branch, parts), rows, outs, strict=True):
         gated_residual(x, part, gate, rows=own_rows, saturate=saturate, out=out)

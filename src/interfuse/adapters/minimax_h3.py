@@ -36,7 +36,7 @@ def attention(
     q, k, v = shared.project_heads(self, shared.qkv_layers(self), hidden_states)
     table = shared.repeated_table(rotary_emb, q.device, "half")
     q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table, pairing="half")
-    return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
+    return shared.attend_and_project(self, q, k, v, attention_mask)
 
 
 def final_norm(self: Any, hidden_states: Tensor, temb: Tensor, timestep_indices: Tensor) -> Tensor:

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from interfuse.adapters.first_call import rehearse
 from interfuse.nn.bare import FUSED, Obstacle, has_torch_hooks, is_bare, is_innermost, is_plain
 
 PRECISION = "_interfuse_precision"  # set on an attention module
+UNREHEARSED = "_interfuse_unrehearsed"  # set on the first module of each class, until it is called
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def _suits(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
 def _guarded(cls: Any, fusion: Fusion) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if _suits(self, (*args, *kwargs.values())) and fusion.obstacle(self) is None:
+            if not torch.compiler.is_compiling() and self.__dict__.pop(UNREHEARSED, False):
+                rehearse(fusion.forward, self, *args, **kwargs)
             result = fusion.forward(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -91,6 +95,7 @@ def install(module: nn.Module, fusion: Fusion) -> bool:
 
 def uninstall(module: nn.Module) -> None:
     vars(module).pop(PRECISION, None)
+    vars(module).pop(UNREHEARSED, None)
     for owner, name in list(_innermost_slots(module)):
         if not hasattr(getattr(owner, name), FUSED):
             continue

@@ -111,7 +111,7 @@ def _flux2(kv: bool = False) -> Sample:
     stock = import_module("diffusers.models.transformers.transformer_flux2")
     model = stock.Flux2Transformer2DModel(
         **SIZES, in_channels=8, num_single_layers=2, joint_attention_dim=TEXT_DIM, timestep_guidance_channels=32,
-        axes_dims_rope=(8, 8, 8, 8), guidance_embeds=False,
+        axes_dims_rope=(HEAD_DIM // 4,) * 4, guidance_embeds=False,
     )  # fmt: skip
     inputs = _common(IMAGE, 8) | {"img_ids": _ids(IMAGE, 4)[None], "txt_ids": _ids(TEXT, 4)[None]}
     if kv:

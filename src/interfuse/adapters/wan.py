@@ -39,9 +39,9 @@ def attention(
         q, k, v = shared.project_heads(self, shared.qkv_layers(self), hidden_states)
         table = shared.repeated_table(rotary_emb, q.device)
         q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table, across_heads=True)
-        return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
+        return shared.attend_and_project(self, q, k, v, attention_mask)
 
-    def attend(context: Tensor, layers: list[Any], norm: Any, mask: Tensor | None) -> Tensor:
+    def attend(context: Tensor, layers: list[Any], norm: Any, mask: Tensor | None) -> Any:
         k, v = shared.project_heads(self, layers, context, parts=2)
         return shared.attend(self, q, shared.norm_across_heads(norm, k), v, mask, sharded=False)
 

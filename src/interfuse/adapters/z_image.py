@@ -49,7 +49,7 @@ def attention(
     q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table)
     if attention_mask is not None and attention_mask.dim() == 2:
         attention_mask = attention_mask[:, None, None]
-    return shared.project_out(self, shared.attend(self, q, k, v, attention_mask))
+    return shared.attend_and_project(self, q, k, v, attention_mask)
 
 
 def _block_obstacle(module: Any) -> str | None:

@@ -38,6 +38,12 @@ def as_matrix(tensor: Tensor) -> Tensor | None:
     return tensor.view(sizes[1], tensor.shape[-1]) if len(sizes) == 2 and sizes[0] == 1 else None
 
 
+def row_step(tensor: Tensor) -> int | None:
+    """The elements from one row to the next, through all leading axes; None unless the rows are dense and even."""
+    matrix = as_matrix(tensor)
+    return None if matrix is None or (matrix.shape[1] > 1 and matrix.stride(1) != 1) else matrix.stride(0)
+
+
 def table_view(table: Tensor, trailing: int = 1) -> Tensor:
     """A rotary table with its [batch, token, head] axes spelled out, ahead of its `trailing` ones."""
     if table.dim() == trailing + 1:

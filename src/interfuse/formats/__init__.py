@@ -25,6 +25,7 @@ class Format(NamedTuple):
     tensor_range: float = 0.0  # the tensor scale is the largest magnitude over this; 0 if there is none
     rotation: int = 0  # elements that go through one Hadamard matrix first
     swizzled: bool = False
+    coarse: bool = False  # its fp32 scales are rounded up to 2**-4 times a power of 256
 
     @property
     def per_row(self) -> bool:
@@ -43,9 +44,17 @@ FORMATS = {
     "nvfp4": Format("e2m1", 6.0, block=16, scale="e4m3", tensor_range=6.0 * 448.0, swizzled=True),
 }
 
-# Not a format but the first pass of those with a tensor scale: it stores each row's largest magnitude and no codes.
+# Not a format but a way to fill "fp8_block", with scales that seldom change along a row. A matmul or attention can
+# write it, though none of their programs holds a whole row, and a matmul reads it as fast as one scale for each row.
+COARSE = "fp8_coarse"
+COARSE_CARRY, COARSE_MASK, COARSE_REST = (5 << 23) - 1, 0x7C000000, 3 << 23  # (bits + carry) & mask | rest
+# Nor is this, the first pass of those with a tensor scale: it stores each row's largest magnitude and no codes.
 ROW_MAX = "row_max"
-STORES = FORMATS | {ROW_MAX: Format("none", 1.0)}
+STORES = FORMATS | {COARSE: FORMATS["fp8_block"]._replace(coarse=True), ROW_MAX: Format("none", 1.0)}
+
+
+def format_of(store: str) -> str:
+    return "fp8_block" if store == COARSE else store
 
 
 def fitting_format(name: str, width: int) -> str:

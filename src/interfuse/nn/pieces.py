@@ -4,6 +4,7 @@ A piece reaches into a child module only while that child is bare. Otherwise it 
 offloading and foreign quantization keep working.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from interfuse.backends.scaled import runs_hopper_kernels
-from interfuse.formats import FORMATS
+from interfuse.formats import COARSE, FORMATS, STORES, format_of
 from interfuse.nn.bare import is_bare
 from interfuse.nn.linear import Linear
 from interfuse.nn.stacking import Stack, together
@@ -21,6 +22,8 @@ from interfuse.ops.linear import epilogue, linear
 from interfuse.ops.quantized import Quantized
 
 Activations = Tensor | Quantized  # quantized only on the way to a layer that `feeding` has asked
+
+TILED_TOKENS = 2048  # with fewer, Hopper's tiles leave too many processors idle
 
 
 def not_bare(parent: nn.Module, cls: type, *names: str) -> str | None:
@@ -39,6 +42,23 @@ def feeding(dtype: torch.dtype, *layers: nn.Module) -> dict[str, Any]:
     if format is None or any(layer.wanted_input(dtype)[0] != format for layer in layers[1:]):  # type: ignore[operator]
         return {}
     return {"quantize": format, "tensor_scale": tensor_scale if len(layers) == 1 else None}
+
+
+def _is_tiled(x: Activations, tokens: int) -> bool:
+    """Whether Hopper's kernels would do the work, which can write a slice of a layer's input and quantize it."""
+    return runs_hopper_kernels(x.device) and x.dtype != torch.float32 and tokens >= TILED_TOKENS
+
+
+def feeding_in_tiles(x: Activations, tokens: int, *layers: nn.Module) -> dict[str, Any]:
+    """`feeding` for a matmul or attention that reads x. Empty unless that can quantize with no pass of its own."""
+    if not _is_tiled(x, tokens):
+        return {}
+    return {"quantize": COARSE} if feeding(x.dtype, *layers).get("quantize") in ("fp8", "fp8_block") else {}
+
+
+def feeding_from_heads(q: Tensor, *layers: nn.Module) -> dict[str, Any]:
+    """The same for the attention of these queries, each of whose heads must be a block."""
+    return feeding_in_tiles(q, q.shape[0] * q.shape[1], *layers) if q.shape[3] == STORES[COARSE].block else {}
 
 
 def is_direct(layer: Any, x: Activations) -> bool:
@@ -70,13 +90,8 @@ def project_all(layers: Sequence[Any], x: Activations) -> list[Tensor]:
 
 def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: Any) -> Activations:
     """A projection and its activation, quantized if `consumer` wants that."""
-    store = feeding(x.dtype, consumer)
-    if not store:
-        return project(layer, x, **activation)
-    if activation["activation"] == "swiglu" and runs_hopper_kernels(x.device):
-        # A row's scale cannot be found inside a matmul, but this pass reads half of what the other way would.
-        return quantize(project(layer, x, **activation), store["quantize"], tensor_scale=store["tensor_scale"])
-    return epilogue(project(layer, x), **activation, **store)
+    store = feeding_in_tiles(x, math.prod(x.shape[:-1]), consumer) or feeding(x.dtype, consumer)
+    return project(layer, x, **activation, **store)
 
 
 def project_streams(layers: Sequence[Any], streams: Sequence[Activations]) -> Tensor:
@@ -115,6 +130,27 @@ def project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:
     return out.unflatten(0, first.shape[:-1])
 
 
+def joint_input(layer: Any, x: Activations, width: int) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
+    """An empty input for `layer`, and the keywords with which attention fills `width` columns and a matmul the rest.
+
+    Both read x. None where that would save no pass, as when the layer wants a scale for each whole row.
+    """
+    tokens = math.prod(x.shape[:-1])
+    if not _is_tiled(x, tokens) or not is_direct(layer, x) or math.gcd(width, layer.in_features) % STORES[COARSE].block:
+        return None
+    if not (store := feeding_in_tiles(x, tokens, layer)) and feeding(x.dtype, layer):
+        return None
+    joint = _empty((*x.shape[:-1], layer.in_features), x, store.get("quantize"))
+    first, second = _runs(joint, len(x.shape) - 1, [width, layer.in_features - width])
+    return joint, store | {"out": first}, store | {"out": second}
+
+
+def _empty(shape: tuple[int, ...], like: Activations, format: str | None) -> Any:
+    if format is None:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    return Quantized.empty(format_of(format), shape, like.dtype, like.device)
+
+
 def _runs(whole: Any, axis: int, lengths: Sequence[int]) -> list[Any]:
     """Unlike the views that `split` gives, these may be written."""
     parts, start = [], 0
@@ -131,14 +167,5 @@ def split_streams(joint: Any, streams: Sequence[Activations]) -> list[Any]:
 
 def joint_sequence(streams: Sequence[Activations], width: int, format: str | None = None) -> tuple[Any, list[Any]]:
     """An empty sequence with room for all streams, and each one's part of it."""
-    shape, dtype, device = (
-        (streams[0].shape[0], sum([x.shape[1] for x in streams]), width),
-        streams[0].dtype,
-        streams[0].device,
-    )
-    joint = (
-        torch.empty(shape, dtype=dtype, device=device)
-        if format is None
-        else Quantized.empty(format, shape, dtype, device)
-    )
+    joint = _empty((streams[0].shape[0], sum([x.shape[1] for x in streams]), width), streams[0], format)
     return joint, split_streams(joint, streams)

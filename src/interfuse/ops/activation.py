@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
-from interfuse.formats import ROW_MAX
+from interfuse.formats import ROW_MAX, format_of
 from interfuse.ops.checks import broadcasts, check_choice, check_dtype, check_shape
 from interfuse.ops.quantized import Quantized, needs_first_pass, out_parts, scale_from, stored_outputs
 
@@ -38,7 +38,7 @@ def activation(
     if needs_first_pass(quantize, tensor_scale):
         tensor_scale = scale_from(_OP.run((x, up, prefix, None, None, None), (kind, ROW_MAX))[1], quantize)
     codes, scales = _OP.run((x, up, prefix, tensor_scale, *outs), (kind, quantize))
-    return Quantized(quantize, _result_shape(x, up, prefix), x.dtype, codes, scales, tensor_scale)
+    return Quantized(format_of(quantize), _result_shape(x, up, prefix), x.dtype, codes, scales, tensor_scale)
 
 
 def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | None = None, out: Quantized | None = None) -> Quantized:
@@ -46,6 +46,7 @@ def quantize(x: Tensor, format: str, *, tensor_scale: Tensor | None = None, out:
 
     Args:
         format: "fp8" or "int8" (a scale per row), "fp8_tensor", "fp8_block", "int8_convrot", "mxfp8" or "nvfp4".
+            "fp8_coarse" gives "fp8_block" whose scales are rounded up so far that neighbours mostly share theirs.
         tensor_scale: for "fp8_tensor" and "nvfp4", an fp32 scalar; values beyond its range saturate. If it is None,
             it is found from the largest magnitude, which takes a pass of its own.
     """

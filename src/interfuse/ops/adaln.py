@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
-from interfuse.formats import MAX_ROW_WIDTH, ROW_MAX
+from interfuse.formats import MAX_ROW_WIDTH, ROW_MAX, format_of
 from interfuse.ops.checks import check_choice, check_dtype, check_norm_numbers, check_shape, out_pair
 from interfuse.ops.quantized import Quantized, needs_first_pass, out_parts, scale_from, stored_outputs
 from interfuse.ops.rows import Rows, check_rows, split_rows
@@ -128,7 +128,8 @@ def _quantized(
             inputs, x_out = (new_x, None, None, None, *inputs[4:8], inputs[8] if modulated else None), None
             options = (options[0] if modulated else None, None, *options[2:])
     x_out, codes, scales = _OP.run((*inputs, tensor_scale, x_out, *outs), (*options, format))
-    return x_out if new_x is None else new_x, Quantized(format, tuple(x.shape), x.dtype, codes, scales, tensor_scale)
+    h = Quantized(format_of(format), tuple(x.shape), x.dtype, codes, scales, tensor_scale)
+    return x_out if new_x is None else new_x, h
 
 
 def _check(

@@ -1,5 +1,7 @@
 """Attention of every query to every key, by torch or by our kernels in 16 bits or in 8."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,10 @@ from torch import Tensor
 from interfuse.backends.scaled import runs_hopper_kernels
 from interfuse.backends.triton import fits_attention_kernels
 from interfuse.dispatch import Op, Output
+from interfuse.formats import COARSE, format_of
+from interfuse.ops.activation import activation
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
+from interfuse.ops.quantized import Quantized, out_parts, stored_outputs
 
 PRECISIONS = ("exact", "16bit", "8bit")
 
@@ -18,8 +23,8 @@ FEWEST_QUERIES = 24_000  # of all heads and samples; with fewer, the larger tile
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, precision: str = "exact", key_mask: Tensor | None = None,
-    scale: float | None = None, out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    scale: float | None = None, quantize: str | None = None, tensor_scale: Tensor | None = None, out: Any = None,
+) -> Any:  # fmt: skip
     """`softmax(q @ k.T * scale) @ v` for each head, as `[B, S, H, d]`.
 
     Args:
@@ -30,13 +35,21 @@ def attention(
             slower, torch's runs.
         key_mask: bool `[B, L]`, false for keys to leave out. A sample with no keys gives zeros.
         scale: by default `d ** -0.5`.
+        quantize, tensor_scale: return the rounded result as a `Quantized` `[B, S, H * d]`; see `interfuse.quantize`.
+            On an H100 our kernels write "fp8_coarse" themselves, for heads of 128.
         out: where to write. It may be q, or a slice of a larger buffer.
     """
-    _check(q, k, v, key_mask, precision, scale)
+    _check(q, k, v, key_mask, precision, scale, None)
     precision = precision if pays(precision, q, k) else "exact"
-    if precision == "exact" and out is None:
-        return _exact(q, k, v, key_mask, scale)
-    return _OP.run((q, k, v, key_mask, out), (precision, scale))[0]
+    if quantize is None and tensor_scale is None:
+        if precision == "exact" and out is None:
+            return _exact(q, k, v, key_mask, scale)
+        return _OP.run((q, k, v, key_mask, out, None), (precision, scale, None))[0]
+    if quantize != COARSE or tensor_scale is not None:
+        attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale).flatten(2)
+        return activation(attended, kind=None, quantize=quantize, tensor_scale=tensor_scale, out=out)
+    codes, scales = _OP.run((q, k, v, key_mask, *out_parts(out, quantize)), (precision, scale, quantize))
+    return Quantized(format_of(quantize), tuple(codes.shape), q.dtype, codes, scales)
 
 
 def pays(precision: str, q: Tensor, k: Tensor) -> bool:
@@ -48,7 +61,7 @@ def pays(precision: str, q: Tensor, k: Tensor) -> bool:
 
 
 def at_any_size(q: Tensor, k: Tensor, v: Tensor, precision: str) -> Tensor:
-    return _OP.run((q, k, v, None, None), (precision, None))[0]
+    return _OP.run((q, k, v, None, None, None), (precision, None, None))[0]
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:
@@ -61,14 +74,20 @@ def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: floa
 
 
 def _composite(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, precision: str, scale: float | None
-) -> None:
-    out.copy_(_exact(q, k, v, key_mask, scale))
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, scales: Tensor | None,
+    precision: str, scale: float | None, store: str | None,
+) -> None:  # fmt: skip
+    if store is None:
+        out.copy_(_exact(q, k, v, key_mask, scale))
+    else:  # the back end may yet take the attention alone
+        attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale).flatten(2)
+        result = Quantized(format_of(store), tuple(out.shape), q.dtype, out, scales)
+        activation(attended, kind=None, quantize=store, out=result)
 
 
 def _check(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, precision: str, scale: float | None
-) -> tuple[Output]:
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, precision: str, scale: float | None, store: str | None
+) -> tuple[Output | None, ...]:
     check_choice("precision", precision, PRECISIONS)
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
@@ -84,14 +103,15 @@ def _check(
     check_shape("key_mask", key_mask, k.shape[:2], "one entry per key")
     if scale is not None and not scale > 0:
         raise ValueError(f"scale must be positive, got {scale}")
-    return (Output(q, q.shape, ("q",)),)
+    shape = q.shape if store is None else (*q.shape[:2], q.shape[2] * q.shape[3])
+    return stored_outputs(q, shape, ("q",), store, None)
 
 
 _OP = Op(
     "attention",
     inputs=("q", "k", "v", "key_mask"),
-    outputs=("out",),
-    options="str precision, float? scale",
+    outputs=("out", "scales"),
+    options="str precision, float? scale, str? store",
     check=_check,
     composite=_composite,
 )

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from interfuse.dispatch import Op, Output
-from interfuse.formats import FORMATS, MAX_ROW_WIDTH, ROW_MAX, SMALLEST_SCALE, STORES, parts
+from interfuse.formats import COARSE, FORMATS, MAX_ROW_WIDTH, SMALLEST_SCALE, STORES, format_of, parts
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
-_NAMES = tuple(FORMATS)
+_NAMES, _STORES = tuple(FORMATS), tuple(STORES)
 
 
 @dataclass(eq=False, repr=False)
@@ -52,11 +52,15 @@ class Quantized:
         return replace(self, codes=self.codes.to(device), scales=scales, tensor_scale=tensor_scale)
 
     def narrow(self, axis: int, start: int, length: int) -> Quantized:
-        """A view of some tokens. Swizzled scales have no such view."""
-        if FORMATS[self.format].swizzled or not 0 <= axis < len(self.shape) - 1:
-            raise ValueError(f"cannot narrow axis {axis} of {self}: only token axes, and no swizzled format")
+        """A view of some tokens, or of whole blocks of columns. Swizzled scales have no such view."""
+        format, last = FORMATS[self.format], len(self.shape) - 1
+        step = format.block if axis == last else 1
+        if format.swizzled or not 0 <= axis <= last or step == 0 or start % step or length % step:
+            raise ValueError(
+                f"cannot narrow axis {axis} of {self}: only tokens or whole blocks, and no swizzled format"
+            )
         codes = self.codes.narrow(axis, start, length)
-        scales = None if self.scales is None else self.scales.narrow(axis, start, length)
+        scales = None if self.scales is None else self.scales.narrow(axis, start // step, length // step)
         return Quantized(self.format, tuple(codes.shape), self.dtype, codes, scales, self.tensor_scale)
 
     def select(self, sample: int) -> Quantized:
@@ -83,6 +87,7 @@ def check_storage(
     name: str, format: str, shape: Sequence[int], codes: Tensor, scales: Tensor | None, tensor_scale: Tensor | None
 ) -> None:
     """That the parts of a quantized tensor are what its format and shape call for."""
+    check_choice("the format", format, _NAMES)
     _check_format(format, shape, tensor_scale)
     for label, tensor, part in zip(("codes", "scales"), (codes, scales), parts(FORMATS[format], shape), strict=True):
         if (tensor is None) != (part is None):
@@ -95,8 +100,6 @@ def check_storage(
 
 
 def _check_format(name: str, shape: Sequence[int], tensor_scale: Tensor | None) -> None:
-    if name != ROW_MAX:
-        check_choice("the format", name, _NAMES)
     format = STORES[name]
     if (tensor_scale is None) == bool(format.tensor_range):
         raise ValueError(f"{name} {'needs a' if format.tensor_range else 'has no'} tensor_scale")
@@ -114,6 +117,7 @@ def stored_outputs(
         if tensor_scale is not None:
             raise ValueError("tensor_scale was given, but quantize is None")
         return Output(like, shape, replaces), None
+    check_choice("the store", format, _STORES)
     _check_format(format, shape, tensor_scale)
     if STORES[format].per_row and shape[-1] > MAX_ROW_WIDTH:
         raise ValueError(f"a scale can be found for rows up to {MAX_ROW_WIDTH} wide, got {shape[-1]}")
@@ -126,8 +130,8 @@ def stored_outputs(
 
 def needs_first_pass(format: Any, tensor_scale: Tensor | None) -> bool:
     """Whether a tensor scale has to be found."""
-    check_choice("quantize", format, _NAMES)
-    return tensor_scale is None and bool(FORMATS[format].tensor_range)
+    check_choice("quantize", format, (*_NAMES, COARSE))
+    return tensor_scale is None and bool(STORES[format].tensor_range)
 
 
 def scale_from(row_max: Tensor, format: str) -> Tensor:
@@ -138,7 +142,7 @@ def scale_from(row_max: Tensor, format: str) -> Tensor:
 def out_parts(out: Any, format: str) -> tuple[Tensor | None, Tensor | None]:
     if out is None:
         return None, None
-    if not isinstance(out, Quantized) or out.format != format:
+    if not isinstance(out, Quantized) or out.format != format_of(format):
         raise TypeError(f"with quantize={format!r}, out must be a Quantized in that format, got {out!r:.60}")
     return out.codes, out.scales
 

@@ -29,7 +29,7 @@ from interfuse.backends.cpu.vectors import (
     where,
 )  # fmt: skip
 from interfuse.backends.reference.codes import E4M3_NAN, MINIFLOATS
-from interfuse.formats import SMALLEST_SCALE, STORES, Format
+from interfuse.formats import COARSE_CARRY, COARSE_MASK, COARSE_REST, SMALLEST_SCALE, STORES, Format
 
 GROUP = 16  # columns of a vector here: every block is made of whole ones
 SCALE_RUN = 4  # scales that lie side by side when they are swizzled
@@ -96,6 +96,9 @@ def _scale_and_inverse(peak: Value, format: Format, tensor_scale: Any) -> tuple[
         scale = to_minifloat(peak * (1 / (tensor_scale * format.largest)), "e4m3")
         return scale, where(scale.equals(0), 0, 1 / (from_minifloat(scale, "e4m3") * tensor_scale))
     scale = maximum(peak * (1 / format.largest), SMALLEST_SCALE)
+    if format.coarse:
+        coarse = (scale.view(I32) + COARSE_CARRY) & COARSE_MASK | COARSE_REST
+        scale = where(scale < float("inf"), coarse.view(F32), scale)
     return scale * max(format.rotation, 1) ** 0.5, 1 / scale
 
 

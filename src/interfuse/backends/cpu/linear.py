@@ -41,10 +41,12 @@ def add_product(
 def add_steps(
     program: Program, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None,
     index: Tensor | None, x_scales: Tensor | None, x_tensor_scale: Tensor | None, weight_scales: Tensor | None,
-    weight_tensor_scale: Tensor | None, out: Tensor,
-    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, format: str | None,
-    dtype: torch.dtype,
+    weight_tensor_scale: Tensor | None, out: Tensor, out_scales: Tensor | None,
+    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, x_format: str | None,
+    format: str | None, store: str | None, dtype: torch.dtype,
 ) -> object:  # fmt: skip
+    if store is not None:
+        return NotImplemented
     fits_in_out = activation != "swiglu" and residual is None
     product = out if fits_in_out else program.temporary(*x.shape[:-1], len(weight), dtype=dtype)
     if x.dtype == torch.uint8 or not add_product(program, x, x_scales, weight, weight_scales, bias, product):

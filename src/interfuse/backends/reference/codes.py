@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interfuse.formats import SMALLEST_SCALE, STORES, Format
+from interfuse.formats import COARSE_CARRY, COARSE_MASK, COARSE_REST, SMALLEST_SCALE, STORES, Format
 from interfuse.formats.swizzle import swizzle, unswizzle
 
 # Bits of mantissa, exponent of the smallest normal number, largest number, and sign bit.
@@ -63,6 +63,9 @@ def _encode_rows(x: Tensor, format: Format, tensor_scale: Tensor | None) -> tupl
         inverse, scales = _power_of_two(127 - scales), scales.to(torch.uint8)
     elif tensor_scale is None:
         scales = (peak * (1 / format.largest)).clamp(min=SMALLEST_SCALE)
+        if format.coarse:
+            coarse = (scales.view(torch.int32) + COARSE_CARRY) & COARSE_MASK | COARSE_REST
+            scales = coarse.view(torch.float32).where(scales.isfinite(), scales)
         scales, inverse = scales * max(format.rotation, 1) ** 0.5, scales.reciprocal()
     elif format.scale is None:
         scales, inverse = peak, tensor_scale.clamp(min=SMALLEST_SCALE).reciprocal()

@@ -7,12 +7,21 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from interfuse.backends import Kernel
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton.codes import covered, narrowest_tile, scale_strides, store_for, store_result
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import conceal, load, take_turn, token_layout, token_numbers, token_tile
+from interfuse.backends.triton.tiles import (
+    conceal,
+    load,
+    near_inverse,
+    take_turn,
+    token_layout,
+    token_numbers,
+    token_tile,
+)
 
 
 class Strides(NamedTuple):
@@ -30,21 +39,31 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-        return x / (1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
+        return x * near_inverse(1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * (x * x))))
     elif KIND == "silu":
-        return x / (1 + tl.exp2(x * -1.4426950408889634))
+        return x * near_inverse(1 + tl.exp2(x * -1.4426950408889634))
     else:
-        return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+        return near_inverse(1 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def _activate_roughly(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """To within |x| / 4096, by NVIDIA's tanh, in half the time."""
+    if is_cuda() and (KIND == "silu" or KIND == "gelu_tanh"):
+        half = 0.5 * x
+        angle = half if KIND == "silu" else x * (0.7978845608028654 + 0.035677408136300125 * (x * x))
+        return half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [angle], tl.float32, True, 1)
+    else:
+        return activate(x, KIND)
 
 
 @triton.jit
 def activate_product(y: tl.tensor, other: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
     """A matmul's activation. If it is gated, `other` holds the same columns of the weight's second half."""
-    if JOB.gated:
-        return activate(other, "silu") * y if JOB.up_first else activate(y, "silu") * other
-    else:
-        KIND: tl.constexpr = JOB.kind
-        return activate(y, KIND)
+    KIND: tl.constexpr = "silu" if JOB.gated else JOB.kind
+    x, up = (other, y) if JOB.gated and JOB.up_first else (y, other)
+    x = _activate_roughly(x, KIND) if JOB.coded else activate(x, KIND)
+    return x * up if JOB.gated else x
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -13,11 +13,13 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from interfuse.backends import Kernel, decline
+from interfuse.backends.layout import row_step
 from interfuse.backends.triton import attention_codes, fits_attention_kernels, has_hopper_kernels, launch
 from interfuse.backends.triton.attention_codes import SHARES, SPREAD_BITS, TILE, as_operand, key_count
 from interfuse.backends.triton.codes import as_bits, as_float
 from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.tiles import conceal, own_strides, reveal, store, take_turn
+from interfuse.formats import COARSE, STORES
 
 QUERIES = tl.constexpr(64)  # that a group of four warps takes
 LARGEST_CODE = tl.constexpr(0x7E)  # 448
@@ -32,17 +34,6 @@ def locate_work(number: tl.tensor, sizes: tl.tuple, rows: tl.tensor) -> tl.tuple
     shared = own // (heads // key_heads)
     row = own * tl.cdiv(length, TILE) * TILE + first
     return own // heads, own % heads, first, row, shared, shared * tl.cdiv(key_length, TILE)
-
-
-@triton.jit
-def _saturated_bytes(x: tl.tensor) -> tl.tensor:
-    if is_cuda():
-        return tl.inline_asm_elementwise(
-            "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, high; }",
-            "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4,
-        )  # fmt: skip
-    else:
-        return tl.minimum(tl.maximum(x, 0), 255).to(tl.uint8)
 
 
 @triton.jit
@@ -70,7 +61,15 @@ def weigh(scores: tl.tensor, scale: tl.tensor, exists: tl.tensor, state: tl.tupl
 
 @triton.jit
 def packed(codes: tl.tensor) -> tl.tensor:
-    return _saturated_bytes(codes).to(tl.float8e4nv, bitcast=True)
+    """Integers as the FP8 values that they are the codes of. A negative one is zero."""
+    if is_cuda():
+        narrow = tl.inline_asm_elementwise(
+            "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, high; }",
+            "=r,r,r,r,r", [codes], tl.uint8, is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        narrow = tl.minimum(tl.maximum(codes, 0), 255).to(tl.uint8)
+    return narrow.to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit
@@ -87,7 +86,7 @@ def average(
 @triton.jit
 def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_scales: tl.tensor, k_scales: tl.tensor, v_scales: tl.tensor,
-    counts: tl.tensor, out: tl.tensor, strides: tl.tuple, sizes: tl.tuple, DIM: tl.constexpr,
+    counts: tl.tensor, out: tl.tensor, _: tl.tensor, strides: tl.tuple, sizes: tl.tuple, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """FP8 tensor cores keep few bits of a sum, so each tile's product is added to the others' in fp32."""
     work = locate_work(tl.program_id(0), sizes, QUERIES)
@@ -116,18 +115,21 @@ def choose_kernel(target: str) -> str | None:
 
 
 def plan(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, precision: str, scale: float | None
-) -> Kernel:
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, scales: Tensor | None,
+    precision: str, scale: float | None, store: str | None,
+) -> Kernel:  # fmt: skip
     choice, dim = choose_kernel(launch.target_of(q.device)), q.shape[3]
     rows = max(x.shape[0] * x.shape[2] * cdiv(x.shape[1], TILE.value) * TILE.value for x in (q, k))
     serves = fits_attention_kernels(q) and rows < 2**31 - 256 and k.shape[1] > 0
     if precision == "exact" or choice is None or not serves:
         return decline
+    if scales is not None and (choice != "hopper" or dim != STORES[COARSE].block or row_step(scales) is None):
+        return decline
     if precision == "8bit":
-        return _in_8_bits(q, k, v, out, scale or dim**-0.5, choice)
+        return _in_8_bits(q, k, v, out, scales, scale or dim**-0.5, choice)
     if choice != "hopper" or k.shape[1] < TILE.value:
         return decline
-    return _in_16_bits(q, k, v, key_mask, out, scale or dim**-0.5)
+    return _in_16_bits(q, k, v, key_mask, out, scales, scale or dim**-0.5)
 
 
 def _hopper() -> Any:
@@ -139,21 +141,23 @@ def _kept_first(key_mask: Tensor) -> tuple[Tensor, Tensor]:
     return key_mask.logical_not().contiguous().argsort(dim=1, stable=True), key_mask.sum(1)
 
 
-def _in_16_bits(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, scale: float) -> Kernel:
+def _in_16_bits(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor, scales: Tensor | None, scale: float
+) -> Kernel:
     if key_mask is not None:
         k = v = torch.empty(k.shape, dtype=k.dtype, device="meta")
-    if (attend := _hopper().launcher_for_operands(q, k, v, out, scale)) is None:
+    if (attend := _hopper().launcher_for_operands(q, k, v, out, scales, scale)) is None:
         return decline
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
-        (q, k, v, key_mask, out), counts = tensors, None
+        (q, k, v, key_mask, *outs), counts = tensors, None
         if math.gcd(16, *addresses[:3]) != 16:
             return NotImplemented
         if key_mask is not None:
             order, counts = _kept_first(key_mask)
             order = order.where(key_mask.gather(1, order), order[:, :1])  # a tile may reach past the keys that are kept
             k, v = (_gathered(x, order) for x in (k, v))
-        return _run(attend, q, k, v, None, None, None, counts, out)
+        return _run(attend, q, k, v, None, None, None, counts, *outs)
 
     return kernel
 
@@ -166,7 +170,9 @@ def _gathered(x: Tensor, order: Tensor) -> Tensor:
     return result
 
 
-def _in_8_bits(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, choice: str) -> Kernel:
+def _in_8_bits(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None, scale: float, choice: str
+) -> Kernel:
     (batch, length, heads, dim), (key_length, key_heads), device = q.shape, k.shape[1:3], q.device
     q_tiles, k_tiles = batch * heads * cdiv(length, TILE.value), batch * key_heads * cdiv(key_length, TILE.value)
     k_strides, v_strides, four, eight = own_strides(k), own_strides(v), {"num_warps": 4}, {"num_warps": 8}
@@ -186,7 +192,7 @@ def _in_8_bits(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, choic
         strides=v_strides, NATIVE_FP8=launch.nvidia_arch(device) >= 89, **keys,
     )  # fmt: skip
     if choice == "hopper":
-        attend = _hopper().launcher_for_codes(k.shape, out)
+        attend = _hopper().launcher_for_codes(q, k.shape, out, scales)
     else:
         attend = launcher(
             attention_kernel, batch * heads * cdiv(length, QUERIES.value), device, four | {"num_stages": 2},
@@ -194,7 +200,7 @@ def _in_8_bits(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, choic
         )  # fmt: skip
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-        q, k, v, key_mask, out = tensors
+        q, k, v, key_mask, *outs = tensors
         order, counts = (None, None) if key_mask is None else _kept_first(key_mask)
         floats, integers = (partial(q.new_empty, dtype=dtype) for dtype in (torch.float32, torch.int8))
         surveys, v_scales = floats(batch * key_heads, SHARES.value + 1, dim), floats(batch * key_heads, dim)
@@ -205,7 +211,7 @@ def _in_8_bits(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, choic
         _run(survey, k, v, order, counts, surveys)
         _run(quantize_values, v, order, counts, surveys, v_codes, v_scales)
         _run(quantize_keys, k, order, counts, surveys, k_codes, k_scales)
-        _run(attend, q_codes, k_codes, v_codes, q_scales, k_scales, v_scales, counts, out)
+        _run(attend, q_codes, k_codes, v_codes, q_scales, k_scales, v_scales, counts, *outs)
 
     return kernel
 

@@ -10,10 +10,11 @@ from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from interfuse.backends.layout import Ints
 from interfuse.backends.triton import launch
-from interfuse.backends.triton.tiles import conceal, locate, own_strides, reveal, rounded, store
-from interfuse.formats import SMALLEST_SCALE, STORES, Format
+from interfuse.backends.triton.tiles import conceal, locate, near_inverse, own_strides, reveal, rounded, store
+from interfuse.formats import COARSE_CARRY, COARSE_MASK, COARSE_REST, SMALLEST_SCALE, STORES, Format
 
 FLOOR = tl.constexpr(SMALLEST_SCALE)
+CARRY, MASK, REST = map(tl.constexpr, (COARSE_CARRY, COARSE_MASK, COARSE_REST))
 ROUNDER = tl.constexpr(1.5 * 2**23)  # add it to an fp32, and the low bits hold the nearest integer, ties to even
 
 
@@ -171,7 +172,17 @@ def locate_scales(
 
 
 @triton.jit
-def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+def _inverse(scale: tl.tensor) -> tl.tensor:
+    """Correctly rounded. NVIDIA's division calls a routine for sizes that no scale has, which costs registers."""
+    if is_cuda():
+        near = near_inverse(scale)
+        return tl.where(near == 0, near, tl.fma(near, tl.fma(-scale, near, 1.0), near))
+    else:
+        return tl.div_rn(1.0, scale)
+
+
+@triton.jit
+def block_scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """From the bits of each block's largest magnitude: its scale as stored, and what its values are multiplied by."""
     if FORMAT.scale == "e8m0":  # the least power of two that brings the peak down to 448, which is 1.75 * 2**8
         code = tl.where(peak < 0x7F800000, tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 0), 255)
@@ -182,7 +193,9 @@ def _scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr) -> t
         return code, tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * overall)))
     else:
         scale = tl.maximum(as_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
-        return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), tl.div_rn(1.0, scale)
+        if FORMAT.coarse:
+            scale = tl.where(scale < float("inf"), as_float((as_bits(scale) + CARRY) & MASK | REST), scale)
+        return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), _inverse(scale)
 
 
 @triton.jit
@@ -209,7 +222,7 @@ def store_result(
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
             # Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale.
-            scale, inverse = _scales(tl.max(as_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
+            scale, inverse = block_scales(tl.max(as_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))

@@ -17,14 +17,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from interfuse.backends import Kernel
-from interfuse.backends.layout import Ints
+from interfuse.backends.layout import Ints, row_step
 from interfuse.backends.triton import launch
 from interfuse.backends.triton.attention import QUERIES, average, locate_work
 from interfuse.backends.triton.attention_codes import TILE, key_count
-from interfuse.backends.triton.hopper import advance, barriers, tma_load
-from interfuse.backends.triton.hopper_softmax import sums_in_8_bits, sums_in_16_bits, sums_layout
+from interfuse.backends.triton.hopper import advance, barriers, store_product, sums_layout, tma_load
+from interfuse.backends.triton.hopper_softmax import sums_in_8_bits, sums_in_16_bits
 from interfuse.backends.triton.launch import cdiv
-from interfuse.backends.triton.tiles import conceal, own_strides, reveal, store, take_turn
+from interfuse.backends.triton.tiles import conceal, element_type, own_strides, reveal, take_turn
 
 GROUPS = gl.constexpr(3)
 TALL, SHORT = gl.constexpr(GROUPS.value * QUERIES.value), gl.constexpr(2 * QUERIES.value)
@@ -123,28 +123,23 @@ def _let_pass(ring: gl.tuple, position: gl.tuple, tiles: gl.tensor) -> gl.tuple:
     return stage, phase
 
 
-@gluon.constexpr_function
-def _runs_layout(dim: int) -> gl.DistributedLinearLayout:
-    """That of the sums, but with four neighbouring columns in each thread."""
-    registers = [[0, step] for step in (1, 2, 16, 32, 64) if step < dim] + [[8, 0]]
-    lanes, warps = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [QUERIES.value, dim])
-
-
 @gluon.jit
-def _store(out: gl.tensor, strides: gl.tuple, work: gl.tuple, first: gl.tensor, end: gl.tensor, y: gl.tensor) -> None:
-    """Threads first trade columns, so that they fill whole sectors of memory."""
-    RUNS: gl.constexpr = _runs_layout(y.shape[1])
-    y = gl.convert_layout(y.to(out.dtype.element_ty), RUNS)
-    token = first + gl.arange(0, QUERIES, gl.SliceLayout(1, RUNS))[:, None]
-    column = gl.arange(0, y.shape[1], gl.SliceLayout(0, RUNS))[None, :]
-    store(out, strides, (work[0], token, work[1]), column, token < end, y)
+def _store(
+    out: gl.tensor, strides: gl.tuple, scales: gl.tensor, step: gl.tensor, job: gl.tuple, work: gl.tuple,
+    first: gl.tensor, end: gl.tensor, y: gl.tensor, DTYPE: gl.constexpr,
+) -> None:  # fmt: skip
+    if scales is not None:
+        # Unless the step is pinned here, ptxas spills registers in the loop over the keys.
+        step = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [step], gl.int32, is_pure=False, pack=1)
+        scales += (work[0] * reveal(job[0][0])).to(gl.int64) * step + work[1]
+    store_product(out, strides, scales, step, work[:2], first, end, y, DTYPE)
 
 
 @gluon.jit
 def _attend(
-    scales: gl.tuple, counts: gl.tensor, out: gl.tensor, strides: gl.tuple, job: gl.tuple, queries: gl.tensor,
-    ring: gl.tuple, board: gl.tuple, group: gl.tensor,
+    scales: gl.tuple, counts: gl.tensor, out: gl.tensor, strides: gl.tuple, out_scales: gl.tensor,
+    scale_step: gl.tensor, job: gl.tuple, queries: gl.tensor, ring: gl.tuple, board: gl.tuple, DTYPE: gl.constexpr,
+    group: gl.tensor,
 ) -> None:  # fmt: skip
     """A group whose sums overflow asks to retry that block, and is careful from then on, so it asks only once."""
     BITS: gl.constexpr = queries.dtype.primitive_bitwidth
@@ -170,17 +165,18 @@ def _attend(
                     retry, end = job[2] + turn, 0  # nothing is stored, since `out` may be q
             column = gl.arange(0, queries.shape[2], gl.SliceLayout(0, SUMS))[None, :]
             y = average(sums, total, v_scales, work, column, None if counts is None else count)
-            _store(out, strides, work, first, end, y)
+            _store(out, strides, out_scales, scale_step, job, work, first, end, y, DTYPE)
         else:
             position = _let_pass(ring, position, tiles)
         slot, turn = (slot + 1) % ring[0].shape[0], _next_turn(turn, job[2], retry, board, group)
 
 
-@gluon.jit(do_not_specialize=["tall_heads", "blocks"])
+@gluon.jit(do_not_specialize=["scale_step", "tall_heads", "blocks"])
 def attention_kernel(
     q: gl.tensor, k: gl.tensor, v: gl.tensor, q_scales: gl.tensor, k_scales: gl.tensor, v_scales: gl.tensor,
-    counts: gl.tensor, out: gl.tensor,
-    strides: gl.tuple, steps: gl.tuple, sizes: gl.tuple, tall_heads: gl.tensor, blocks: gl.tensor, scale: gl.tensor,
+    counts: gl.tensor, out: gl.tensor, out_scales: gl.tensor,
+    strides: gl.tuple, scale_step: gl.tensor, steps: gl.tuple, sizes: gl.tuple, tall_heads: gl.tensor,
+    blocks: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr,
 ) -> None:  # fmt: skip
     """q, k and v are tensor descriptors: of codes, with scales, or of 16-bit operands, with `steps` and `scale`."""
     PARTS: gl.constexpr = q.dtype.primitive_bitwidth // 8
@@ -204,23 +200,26 @@ def attention_kernel(
     take_turn()
     gl.warp_specialize(
         [
-            (_attend, (scales, counts, out, strides, job, queries, ring, board, gl.to_tensor(0))),
-            (_attend, (scales, counts, out, strides, job, queries, ring, board, gl.to_tensor(1))),
-            (_attend, (scales, counts, out, strides, job, queries, ring, board, gl.to_tensor(2))),
+            (_attend, (scales, counts, out, strides, out_scales, scale_step, job, queries, ring, board, DTYPE,
+                       gl.to_tensor(0))),
+            (_attend, (scales, counts, out, strides, out_scales, scale_step, job, queries, ring, board, DTYPE,
+                       gl.to_tensor(1))),
+            (_attend, (scales, counts, out, strides, out_scales, scale_step, job, queries, ring, board, DTYPE,
+                       gl.to_tensor(2))),
             (_feed, (q, k, v, counts, steps, job, queries, ring, board)),
         ],
         [4, 4, 1],  # warps of each but the first
         [160, 160, 32],  # and registers
-    )
+    )  # fmt: skip
 
 
-def _describe(x: Tensor, shape: Ints, row_step: int, rows: int, columns: int) -> Any:
+def _describe(x: Tensor, shape: Ints, step: int, rows: int, columns: int) -> Any:
     layout = gl.NVMMASharedLayout(min(128, columns * x.element_size()), 8 * x.element_size(), rank=2)
-    return TensorDescriptor(x, shape, [row_step, 1], [rows, columns], layout)
+    return TensorDescriptor(x, shape, [step, 1], [rows, columns], layout)
 
 
-def _launcher(k_shape: Ints, out: Tensor, describe: Any, **arguments: Any) -> Kernel:
-    (batch, length, heads, _), processors = out.shape, launch.processors(out.device)
+def _launcher(q: Tensor, k_shape: Ints, out: Tensor, scales: Tensor | None, describe: Any, **arguments: Any) -> Kernel:
+    (batch, length, heads, _), processors = q.shape, launch.processors(out.device)
     tall, short = cdiv(length, TALL.value), cdiv(length, SHORT.value)
     tall_heads, blocks = min(
         ((n, n * tall + (batch * heads - n) * short) for n in range(batch * heads, -1, -1)[:processors]),
@@ -228,34 +227,37 @@ def _launcher(k_shape: Ints, out: Tensor, describe: Any, **arguments: Any) -> Ke
     )
     return launch.launcher(
         attention_kernel, min(blocks, processors), out.device, launch.HOPPER_OPTIONS, describe,
-        strides=own_strides(out), sizes=conceal((length, heads, *k_shape[1:3])), tall_heads=tall_heads, blocks=blocks,
-        **arguments,
+        strides=own_strides(out.view(q.shape).transpose(1, 2)), scale_step=None if scales is None else row_step(scales),
+        sizes=conceal((length, heads, *k_shape[1:3])), tall_heads=tall_heads, blocks=blocks,
+        DTYPE=element_type(q.dtype), **arguments,
     )  # fmt: skip
 
 
-def launcher_for_codes(k_shape: Ints, out: Tensor) -> Kernel:
+def launcher_for_codes(q: Tensor, k_shape: Ints, out: Tensor, scales: Tensor | None) -> Kernel:
     def describe(tensors: Sequence[Any]) -> list[Any]:
         q, k, v, *others = tensors
         matrices = (q, QUERIES.value), (k, TILE.value), (v.view(torch.float8_e4m3fn), q.shape[1])
         return [_describe(x, x.shape, x.shape[1], rows, x.shape[1]) for x, rows in matrices] + others
 
-    return _launcher(k_shape, out, describe, steps=None, scale=None)
+    return _launcher(q, k_shape, out, scales, describe, steps=None, scale=None)
 
 
 def _as_matrix(x: Tensor) -> tuple[Ints, Ints] | None:
     """A shape in which each token of `[B, S, H, d]` is a row; and the rows to the next sample, and the rows and columns
     to the next head. None if the copy engine cannot read x so.
     """
-    (batch, length, heads, dim), row_step = x.shape, x.stride(1)
-    if x.stride(3) != 1 or row_step < dim or any(stride % 8 for stride in x.stride()[:3]):
+    (batch, length, heads, dim), step = x.shape, x.stride(1)
+    if x.stride(3) != 1 or step < dim or any(stride % 8 for stride in x.stride()[:3]):
         return None
-    (sample_rows, askew), (head_rows, head_columns) = divmod(x.stride(0), row_step), divmod(x.stride(2), row_step)
+    (sample_rows, askew), (head_rows, head_columns) = divmod(x.stride(0), step), divmod(x.stride(2), step)
     shape = (batch - 1) * sample_rows + (heads - 1) * head_rows + length, (heads - 1) * head_columns + dim
-    fits = not (askew and batch > 1) and shape[1] <= row_step and max(*shape, sample_rows, head_rows) < 2**30 - 256
+    fits = not (askew and batch > 1) and shape[1] <= step and max(*shape, sample_rows, head_rows) < 2**30 - 256
     return (shape, (sample_rows, head_rows, head_columns)) if fits else None
 
 
-def launcher_for_operands(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> Kernel | None:
+def launcher_for_operands(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None, scale: float
+) -> Kernel | None:
     matrices: list[Any] = [_as_matrix(x) for x in (q, k, v)]
     if None in matrices:
         return None
@@ -265,4 +267,4 @@ def launcher_for_operands(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: f
         return [_describe(x, shape, x.stride(1), rows, x.shape[3]) for x, (shape, _), rows in operands] + [*tensors[3:]]
 
     steps = tuple(conceal(steps) for _, steps in matrices)
-    return _launcher(k.shape, out, describe, steps=steps, scale=scale * math.log2(math.e))
+    return _launcher(q, k.shape, out, scales, describe, steps=steps, scale=scale * math.log2(math.e))

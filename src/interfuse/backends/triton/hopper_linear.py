@@ -16,7 +16,17 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
-from interfuse.backends.triton.hopper import advance, barrier, barriers, tma_load, tma_store
+from interfuse.backends.triton.hopper import (
+    advance,
+    barrier,
+    barriers,
+    rows_of,
+    store_product,
+    sums_layout,
+    tma_load,
+    tma_store,
+)
+from interfuse.backends.triton.hopper_units import first_units, in_order, in_units_of_step
 from interfuse.backends.triton.rows import with_row
 from interfuse.backends.triton.tiles import take_turn, token_tile
 
@@ -61,7 +71,7 @@ def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, extent: gl.tuple, JOB
     for tile in range(gl.program_id(0), (extent[0] + extent[1]) * _across(extent, JOB), gl.num_programs(0)):
         top, firsts, is_short = _place(tile, extent, JOB)
         for step in range(steps):
-            k = gl.where(backwards == 1, steps - 1 - step, step) * DEPTH
+            k = in_order(step, steps, backwards) * DEPTH
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), BYTES, pred=not is_short)
             mbarrier.expect(full.index(stage), BYTES - x.block_type.nbytes, pred=is_short)
@@ -71,13 +81,13 @@ def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, extent: gl.tuple, JOB
             for half in gl.static_range(2):
                 tma_load(weight, [firsts[half], k], full.index(stage), weight_tiles.index(stage * 2 + half))
             stage, phase = advance(stage, phase, STAGES)
-        backwards ^= 1  # the end of x that the last tile read is the one still in the L2
+        backwards ^= 1
 
 
 @gluon.jit
 def _chunks(half: gl.tensor) -> gl.tuple:
     """Four runs of CHUNK columns. Each thread keeps the values it has."""
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
+    LAYOUT: gl.constexpr = sums_layout(CHUNK, 16)
     even, odd = gl.split(gl.permute(gl.reshape(half, (SLAB, 2, 2, CHUNK)), (0, 3, 1, 2)))
     first, third = gl.split(even)
     second, fourth = gl.split(odd)
@@ -105,10 +115,23 @@ def _scale_and_bias(
     COLUMNS: gl.constexpr = gl.SliceLayout(0, sums.type.layout)
     y = sums.to(gl.float32)
     if scales is not None:
-        y = y * x_scale * scales.index(half).slice(START, CHUNK).load(COLUMNS)[None, :]
+        if x_scale is not None:
+            y *= rows_of(x_scale, sums)[:, None]
+        y = y * scales.index(half).slice(START, sums.shape[1]).load(COLUMNS)[None, :]
     if biases is not None:
-        y += biases.index(half).slice(START, CHUNK).load(COLUMNS)[None, :]
+        y += biases.index(half).slice(START, sums.shape[1]).load(COLUMNS)[None, :]
     return y
+
+
+@gluon.jit
+def _finish(
+    sums: gl.tensor, others: gl.tensor, x_scale: gl.tensor, scales: gl.tensor, biases: gl.tensor, group: gl.tensor,
+    half: gl.tensor, START: gl.constexpr, JOB: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Some columns of one half, up to their activation. If that is gated, `others` are those of the second half."""
+    y = _scale_and_bias(sums, x_scale, scales, biases, 2 * group + half, START)
+    up = _scale_and_bias(others, x_scale, scales, biases, 2 * group + 1, START) if JOB.gated else y
+    return activate_product(y, up, JOB)
 
 
 @gluon.jit
@@ -118,28 +141,56 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 
 
 @gluon.jit
+def _sums(
+    pipe: gl.tuple, position: gl.tuple, steps: gl.tensor, group: gl.tensor, is_short: gl.tensor,
+    block_scales: gl.tensor, backwards: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """A group's two halves of a tile, each row's unit if x has a scale for each step, and the new position."""
+    x_tiles, weight_tiles, full, empty = pipe
+    SUMS: gl.constexpr = sums_layout(HALF, x_tiles.dtype.primitive_bitwidth)
+    left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
+    right, stage, phase = gl.zeros_like(left), position[0], position[1]
+    units = (1.0,) if block_scales is None else first_units(block_scales, steps, backwards)
+    for step in range(steps):
+        if block_scales is not None:
+            left, right, units = in_units_of_step(left, right, units, block_scales, step, steps, backwards)
+        mbarrier.wait(full.index(stage), phase)
+        slab = x_tiles.index(stage * GROUPS + group)
+        left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
+        right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
+        left, right = hopper.warpgroup_mma_wait(0, (left, right))
+        mbarrier.arrive(empty.index(stage))
+        if is_short and group == 0:  # for the last group, which has left once the short tiles begin
+            mbarrier.arrive(empty.index(stage))
+        stage, phase = advance(stage, phase, STAGES)
+    return left, right, units[0], (stage, phase)
+
+
+@gluon.jit
 def _multiply(
     bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
-    weight_scales: gl.tensor, out: gl.tensor, gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple,
-    extent: gl.tuple, pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, group: gl.tensor,
+    weight_scales: gl.tensor, out: gl.tensor, out_scales: gl.tensor, gate_strides: gl.tuple, x_step: gl.tensor,
+    out_strides: gl.tuple, scale_step: gl.tensor, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, extent: gl.tuple,
+    pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, group: gl.tensor,
 ) -> None:  # fmt: skip
-    x_tiles, weight_tiles, full, empty = pipe
     buffers, arrived = staging[:2]
-    DEPTH: gl.constexpr = x_tiles.shape[2]
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, DEPTH // 4])
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHUNK, 16])
+    SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = sums_layout(CHUNK, 16)
     scales = None if weight_scales is None and not JOB.one_gate else staging[2]
     biases = None if bias is None else staging[3]
     shared_gate, own_gate = gate if JOB.one_gate else None, None if JOB.one_gate else gate
-    width, stage, phase = extent[2], 0, 0
-    weight_rows = 2 * width if JOB.gated else width
+    width, steps = extent[2], gl.cdiv(extent[3], pipe[0].shape[2])
+    position, backwards, weight_rows = (gl.to_tensor(0), gl.to_tensor(0)), 0, 2 * width if JOB.gated else width
     tiles = gl.where(group == GROUPS - 1, extent[0], extent[0] + extent[1]) * _across(extent, JOB)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         top, firsts, is_short = _place(tile, extent, JOB)
         top += group * SLAB
         # What the epilogue needs is asked for now, and arrives behind the sums.
-        token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
-        x_scale = 1.0 if x_scales is None else gl.load(x_scales + token * JOB.x_step, token < count, other=0)
+        x_scale, own_scales = None, None
+        if x_scales is not None:
+            row = gl.minimum(top + gl.arange(0, SLAB, gl.SliceLayout(1, SUMS)), count - 1)
+            own_scales = x_scales + row.to(gl.int64) * x_step
+            x_scale = None if JOB.x_blocks else gl.load(own_scales)
         column_scales = _load_columns(weight_scales, JOB.weight_step, firsts, weight_rows)
         column_biases = _load_columns(bias, 1, firsts, weight_rows)
         column_gates = _load_columns(shared_gate, 1, firsts, weight_rows)
@@ -150,18 +201,11 @@ def _multiply(
                 slot = group * RING + i
                 _fetch_residual(residual, top, firsts[0] + i * CHUNK, buffers.index(slot), arrived.index(slot))
 
-        left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
-        right = gl.zeros((SLAB, HALF), left.dtype, SUMS)
-        for _ in range(gl.cdiv(extent[3], DEPTH)):
-            mbarrier.wait(full.index(stage), phase)
-            slab = x_tiles.index(stage * GROUPS + group)
-            left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
-            right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
-            left, right = hopper.warpgroup_mma_wait(0, (left, right))
-            mbarrier.arrive(empty.index(stage))
-            if is_short and group == 0:  # for the last group, which has left once the short tiles begin
-                mbarrier.arrive(empty.index(stage))
-            stage, phase = advance(stage, phase, STAGES)
+        block_scales = own_scales if JOB.x_blocks else None
+        left, right, unit, position = _sums(pipe, position, steps, group, is_short, block_scales, backwards)
+        backwards ^= 1
+        if JOB.x_blocks:
+            x_scale = unit
 
         for i in gl.static_range(2):
             factor = gl.cast(column_gates[i], gl.float32)
@@ -170,45 +214,55 @@ def _multiply(
             if biases is not None:
                 biases.index(2 * group + i).store(factor * column_biases[i].to(gl.float32))
         if residual is not None:
+            token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
             at, live = token_tile(token, count, sizes, True)
             at, valid = with_row(index, rows, at, live)
         for half in range(1 if JOB.gated else 2):  # unrolled, this would take twice as long to compile
-            sums, others = _chunks(left), _chunks(right)
-            for i in gl.static_range(RING):
-                first, slot = firsts[0] + half * HALF + i * CHUNK, group * RING + i
-                y = _scale_and_bias(sums[i], x_scale, scales, biases, 2 * group + half, i * CHUNK)
-                up = _scale_and_bias(others[i], x_scale, scales, biases, 2 * group + 1, i * CHUNK) if JOB.gated else y
-                y = activate_product(y, up, JOB)
-                if residual is None:
-                    tma.store_wait(RING - 1)
+            if out_scales is not None:
+                y = _finish(left, right, x_scale, scales, biases, group, half, 0, JOB)
+                first = firsts[0] + half * HALF
+                own, end = out_scales + first // HALF, gl.where(first < width, count, 0)
+                store_product(out + first, out_strides, own, scale_step, (), top, end, y, JOB.dtype)
+            else:
+                sums, others = _chunks(left), _chunks(right)
+                for i in gl.static_range(RING):
+                    first, slot = firsts[0] + half * HALF + i * CHUNK, group * RING + i
+                    y = _finish(sums[i], others[i], x_scale, scales, biases, group, half, i * CHUNK, JOB)
+                    if residual is None:
+                        tma.store_wait(RING - 1)
+                        barrier()
+                    else:
+                        mbarrier.wait(arrived.index(slot), half)
+                        before = buffers.index(slot).load(LAYOUT).to(gl.float32)
+                        column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
+                        mask = (column < width) & live
+                        y = add_gated(before, y, own_gate, gate_strides, at, column, mask, valid, JOB.limit)
+                    buffers.index(slot).store(y.to(out.dtype))
+                    hopper.fence_async_shared()
                     barrier()
-                else:
-                    mbarrier.wait(arrived.index(slot), half)
-                    before = buffers.index(slot).load(LAYOUT).to(gl.float32)
-                    column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
-                    mask = (column < width) & live
-                    y = add_gated(before, y, own_gate, gate_strides, at, column, mask, valid, JOB.limit)
-                buffers.index(slot).store(y.to(out.dtype))
-                hopper.fence_async_shared()
-                barrier()
-                tma_store(out, [top, first], buffers.index(slot))
-                if residual is not None and half == (1 if i == 0 else 0):  # the buffer before this one is free again
-                    tma.store_wait(1)
-                    barrier()
-                    last = group * RING + (i + RING - 1) % RING
-                    _fetch_residual(residual, top, first + (RING - 1) * CHUNK, buffers.index(last), arrived.index(last))
+                    tma_store(out, [top, first], buffers.index(slot))
+                    if residual is not None and half == (
+                        1 if i == 0 else 0
+                    ):  # the buffer before this one is free again
+                        tma.store_wait(1)
+                        barrier()
+                        last = group * RING + (i + RING - 1) % RING
+                        _fetch_residual(
+                            residual, top, first + (RING - 1) * CHUNK, buffers.index(last), arrived.index(last)
+                        )
             left = right
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["count", "tall", "short", "depth"])
+@gluon.jit(do_not_specialize=["x_step", "scale_step", "count", "tall", "short", "depth"])
 def linear_kernel(
     x: gl.tensor, weight: gl.tensor, bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor,
-    x_scales: gl.tensor, weight_scales: gl.tensor, out: gl.tensor,
-    gate_strides: gl.tuple, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, tall: gl.tensor, short: gl.tensor,
-    width: gl.tensor, depth: gl.tensor, JOB: gl.constexpr,
+    x_scales: gl.tensor, weight_scales: gl.tensor, out: gl.tensor, out_scales: gl.tensor,
+    gate_strides: gl.tuple, x_step: gl.tensor, out_strides: gl.tuple, scale_step: gl.tensor, sizes: gl.tuple,
+    count: gl.tensor, rows: gl.tuple, tall: gl.tensor, short: gl.tensor, width: gl.tensor, depth: gl.tensor,
+    JOB: gl.constexpr,
 ) -> None:  # fmt: skip
-    """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
+    """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and a plain out are tensor descriptors."""
     DEPTH: gl.constexpr = x.block_type.shape[1]
     pipe = (
         gl.allocate_shared_memory(x.dtype, [STAGES * GROUPS, SLAB, DEPTH], x.layout),
@@ -217,7 +271,7 @@ def linear_kernel(
         barriers(STAGES, GROUPS),
     )
     staging = (
-        gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout),
+        gl.allocate_shared_memory(out.dtype, [GROUPS * RING, SLAB, CHUNK], out.layout) if out_scales is None else None,
         None if residual is None else barriers(GROUPS * RING, 1),
         gl.allocate_shared_memory(gl.float32, [GROUPS * 2, HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(gl.float32, [GROUPS * 2, HALF], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -227,12 +281,12 @@ def linear_kernel(
     take_turn()
     gl.warp_specialize(
         [
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(0))),
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(1))),
-            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out,
-                         gate_strides, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(2))),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, out_scales, gate_strides, x_step,
+                         out_strides, scale_step, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(0))),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, out_scales, gate_strides, x_step,
+                         out_strides, scale_step, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(1))),
+            (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, out_scales, gate_strides, x_step,
+                         out_strides, scale_step, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(2))),
             (_feed, (x, weight, pipe, extent, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first

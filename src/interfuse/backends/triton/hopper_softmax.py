@@ -9,24 +9,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from interfuse.backends.triton.attention import QUERIES, packed, weigh
 from interfuse.backends.triton.attention_codes import TILE
-from interfuse.backends.triton.hopper import advance
-
-
-@gluon.constexpr_function
-def sums_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
-    """Of a product whose operands have `bits` bits."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+from interfuse.backends.triton.hopper import advance, rows_of, sums_layout
 
 
 @gluon.jit
 def _zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
     return gl.zeros((QUERIES, COLUMNS), gl.float32, sums_layout(COLUMNS, BITS))
-
-
-@gluon.jit
-def _rows_of(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """A value for each query, in the layout of the rows of another product."""
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
 
 
 @gluon.jit
@@ -52,7 +40,7 @@ def _step_in_8_bits(
     )
     product, total = warpgroup_mma_wait(0, (product, total))
     mbarrier.arrive(empty.index(stage))
-    sums, totals = sums * _rows_of(carry, sums)[:, None] + product, totals * _rows_of(carry, totals)[:, None] + total
+    sums, totals = sums * rows_of(carry, sums)[:, None] + product, totals * rows_of(carry, totals)[:, None] + total
     return (levels, sums, totals) + advance(stage, phase, keys.shape[0])
 
 
@@ -71,7 +59,7 @@ def sums_in_8_bits(
     for step in range(1, tiles):
         state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale - step), None, state)
     one_column, _ = gl.split(gl.reshape(state[2], (QUERIES, 4, 2)))  # they are all alike, and the rest compile away
-    return state[1], _rows_of(gl.max(one_column, 1), state[1]), state[3:]
+    return state[1], rows_of(gl.max(one_column, 1), state[1]), state[3:]
 
 
 @gluon.jit
@@ -87,7 +75,7 @@ def _step_in_16_bits(
     if RESCALES:
         highest = gl.maximum(level, gl.max(scores, 1) * scale)
         level, carry = highest, gl.exp2(level - highest)
-        sums, total = sums * _rows_of(carry, sums)[:, None], total * carry
+        sums, total = sums * rows_of(carry, sums)[:, None], total * carry
     weights = gl.exp2(scores * scale - level[:, None])
     if fresh is not None:
         weights = gl.where(gl.arange(0, TILE, gl.SliceLayout(0, scores.type.layout))[None, :] < fresh, weights, 0.0)
@@ -115,4 +103,4 @@ def sums_in_16_bits(
         )
     for _ in range(rescaled, tiles):
         state = _step_in_16_bits(queries, ring, scale, None, state, queries.dtype == gl.float16)
-    return state[1], _rows_of(state[2], state[1]), state[3:]
+    return state[1], rows_of(state[2], state[1]), state[3:]

@@ -11,6 +11,7 @@ import triton
 
 from interfuse.backends import Kernel
 from interfuse.backends.triton import target_name
+from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.backends.triton.replay import KNOWN_LAYOUT, Replay, record
 
 # Registers per thread at the launch of a Gluon kernel. Its feeding warp then gives its share away.
@@ -86,6 +87,9 @@ def launcher(
             return
         tensors = wrap(tensors)
         with torch.cuda.device(device) if on_gpu else nullcontext(), _blaming_the_cache():
+            if is_rehearsing():
+                kernel.run(*tensors, *fixed, **options, grid=None, warmup=True)
+                return
             if on_gpu and KNOWN_LAYOUT and alignment not in replays:
                 compiled = kernel.run(*tensors, *fixed, **options, grid=None, warmup=True)
                 replay = replays[alignment] = record(compiled, index, programs, tensors, fixed)

@@ -17,7 +17,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from interfuse.backends import Kernel, decline
-from interfuse.backends.layout import Ints, as_matrix
+from interfuse.backends.layout import Ints, as_matrix, row_step
 from interfuse.backends.scaled import MATVEC_TOKENS
 from interfuse.backends.triton import has_hopper_kernels, launch
 from interfuse.backends.triton.activation import activate_product
@@ -25,7 +25,7 @@ from interfuse.backends.triton.adaln import add_gated
 from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.matvec import matvec_launcher
 from interfuse.backends.triton.rows import modulated_layout, with_row
-from interfuse.backends.triton.tiles import conceal, take_turn, token_numbers, token_tile
+from interfuse.backends.triton.tiles import conceal, element_type, own_strides, take_turn, token_numbers, token_tile
 from interfuse.formats import FORMATS
 
 
@@ -46,7 +46,7 @@ MEDIUM = Tile(64, 64, 128, warps=4, stages=4)  # two to a Hopper processor
 HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
-_ROLES = {0: "x", 1: "weight", 3: "out", 8: "out"}  # of the kernels' descriptors, by position
+PASS_DEPTH = 100  # of a Hopper matmul of bytes that takes as long as moving a byte for each result, less an epilogue
 
 
 class Job(NamedTuple):
@@ -57,9 +57,11 @@ class Job(NamedTuple):
     up_first: bool
     limit: float | None
     one_gate: bool  # all tokens share it, so it can join the scales and the bias
-    blockwise: bool  # each step of the depth has scales of its own
-    x_step: int  # from one row's scales to the next
-    weight_step: int
+    coded: bool  # the operands have 8 bits, which hide an error in the activation's twelfth
+    x_blocks: bool  # each step of the depth has scales of its own
+    weight_blocks: bool
+    weight_step: int  # from one row's scales to the next
+    dtype: Any
 
 
 @triton.jit
@@ -70,8 +72,8 @@ def _weight_rows(first: tl.tensor, width: tl.tensor, HALF: tl.constexpr, JOB: tl
 
 
 @triton.jit
-def _scaled(sums: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, rows: tl.tuple, JOB: tl.constexpr) -> tl.tensor:
-    return sums.to(tl.float32) * x_scale * tl.load(scales + rows[0] * JOB.weight_step, rows[1], other=0)
+def _scaled(y: tl.tensor, scales: tl.tensor, step: tl.tensor, rows: tl.tuple) -> tl.tensor:
+    return y * tl.load(scales + rows[0] * step, rows[1], other=0)
 
 
 @triton.jit
@@ -79,12 +81,12 @@ def _biased(y: tl.tensor, bias: tl.tensor, rows: tl.tuple) -> tl.tensor:
     return y if bias is None else y + tl.load(bias + rows[0], rows[1], other=0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count", "depth"])
+@triton.jit(do_not_specialize=["x_step", "count", "depth"])
 def linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, index: tl.tensor,
-    x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor,
-    gate_strides: tl.tuple, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor, depth: tl.tensor,
-    JOB: tl.constexpr,
+    x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, _: tl.tensor,
+    gate_strides: tl.tuple, x_step: tl.tensor, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor,
+    depth: tl.tensor, JOB: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
     TOKENS: tl.constexpr = x.block_shape[0]
@@ -98,7 +100,7 @@ def linear_kernel(
     second = first + (width if JOB.gated else HALF)
 
     token = token_numbers(block, count, TOKENS)
-    own_scales = x_scales + token.to(tl.int64) * JOB.x_step
+    own_scales = x_scales + token.to(tl.int64) * x_step
     left_rows, right_rows = _weight_rows(first, width, HALF, JOB), _weight_rows(second, width, HALF, JOB)
 
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
@@ -107,18 +109,23 @@ def linear_kernel(
     for step in range(tl.cdiv(depth, DEPTH)):
         slab = x.load([block * TOKENS, step * DEPTH])
         left_slab, right_slab = weight.load([first, step * DEPTH]).T, weight.load([second, step * DEPTH]).T
-        if JOB.blockwise:
-            step_scale = tl.load(own_scales + step, token < count, other=0)
-            left += _scaled(tl.dot(slab, left_slab), step_scale, weight_scales + step, left_rows, JOB)
-            right += _scaled(tl.dot(slab, right_slab), step_scale, weight_scales + step, right_rows, JOB)
+        if JOB.x_blocks:
+            x_scale = tl.load(own_scales + step, token < count, other=0)
+            left_part, right_part = tl.dot(slab, left_slab) * x_scale, tl.dot(slab, right_slab) * x_scale
+            if JOB.weight_blocks:
+                left_part = _scaled(left_part, weight_scales + step, JOB.weight_step, left_rows)
+                right_part = _scaled(right_part, weight_scales + step, JOB.weight_step, right_rows)
+            left, right = left + left_part, right + right_part
         else:
             left = tl.dot(slab, left_slab, left, out_dtype=left.dtype)
             right = tl.dot(slab, right_slab, right, out_dtype=right.dtype)
 
-    if not JOB.blockwise:
+    if not JOB.x_blocks:
         x_scale = tl.load(own_scales, token < count, other=0)
-        left = _scaled(left, x_scale, weight_scales, left_rows, JOB)
-        right = _scaled(right, x_scale, weight_scales, right_rows, JOB)
+        left, right = left.to(tl.float32) * x_scale, right.to(tl.float32) * x_scale
+    if not JOB.weight_blocks:
+        left = _scaled(left, weight_scales, JOB.weight_step, left_rows)
+        right = _scaled(right, weight_scales, JOB.weight_step, right_rows)
     halves = _biased(left, bias, left_rows), _biased(right, bias, right_rows)
     for i in tl.static_range(STEP // HALF):
         y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
@@ -143,29 +150,33 @@ def stack_tiles(count: int, across: int, processors: int) -> tuple[float, int, i
 
 
 def choose_tile(
-    device: torch.device, count: int, weight: Ints, format: str | None, activation: str | None, adds: bool
+    device: torch.device, count: int, weight: Ints, format: str | None, saves: float, is_mixed: bool
 ) -> Tile | None:
-    """For `count` tokens and a weight of this shape; None where torch's matmul and a second pass are faster."""
+    """For `count` tokens and a weight of this shape; None where torch's matmul and a second pass are faster.
+
+    That pass would move `saves` bytes for each element of the product. A mixed matmul has blocks only in x.
+    """
     (rows, depth), element, processors = weight, format and FORMATS[format].element, launch.processors(device)
     on_hopper = has_hopper_kernels(launch.target_of(device))
 
     def tiles(tile: Tile) -> int:
         return cdiv(count, tile.tokens) * cdiv(rows, 2 * tile.half)
 
-    if element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has no good matmul
+    # torch's would take longer to launch than these take to run.
+    if element == "e4m3" and on_hopper and tiles(DEEP) <= processors:
+        return DEEP
+    if element == "e4m3" and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
+        return MEDIUM
+    if is_mixed or element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has none
         is_small = 4 * tiles(HOPPER) < processors
         return (DEEP if is_small else HOPPER) if on_hopper else SMALL if is_small else LARGE
-    # torch's would take longer to launch than these take to run.
-    if element and on_hopper and tiles(DEEP) <= processors:
-        return DEEP
-    if element and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
-        return MEDIUM
     # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
     # 16 bits with no pass to save, the gain is in energy, and shows only in a deep matmul. In FP8 it is also host time.
-    fewest = 1 if element else 2 if activation == "swiglu" or adds or depth >= 3072 else 12
+    fewest = 1 if element else 2 if saves or depth >= 3072 else 12
     waves = max(stack_tiles(count, cdiv(rows, 2 * HOPPER.half), processors)[0], fewest)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
-    return HOPPER if on_hopper and useful >= (0.88 if element else 0.9) else None
+    gain = 1 + min(saves * PASS_DEPTH / (depth * (1 if element else 2)), 0.25)
+    return HOPPER if on_hopper and useful * gain >= (0.88 if element else 0.9) else None
 
 
 def _describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:
@@ -178,14 +189,14 @@ def _describable(matrix: Tensor | None) -> bool:
 
 
 def _library_gelu(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-    """cuBLASLt's own epilogue, which hides behind the matmul better than ours does."""
-    x, weight, bias, *_, out = tensors
+    """cuBLASLt's own epilogue."""
+    x, weight, bias, *_, out, _ = tensors
     torch._addmm_activation(bias, as_matrix(x), weight.T, use_gelu=True, out=as_matrix(out))  # type: ignore[arg-type]
 
 
 def _library_fp8(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
     """torch's matmul for contiguous operands with a scale per row, in a quarter of the composite form's host time."""
-    x, weight, bias, _, _, _, x_scales, _, weight_scales, _, out = tensors
+    x, weight, bias, _, _, _, x_scales, _, weight_scales, _, out, _ = tensors
     if math.gcd(16, *addresses) != 16:
         return NotImplemented
     return torch._scaled_mm(
@@ -205,70 +216,77 @@ def _few_tokens(
     return lambda tensors, addresses: run(used(tensors), used(addresses))
 
 
-def _scale_step(scales: Tensor | None) -> int | None:
-    """From one row's scale to the next; 0 for a tensor scale, and None if there is no one step."""
-    matrix = None if scales is None else as_matrix(scales)
-    return 0 if scales is None or scales.numel() == 1 else None if matrix is None else matrix.stride(0)
-
-
 def plan(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, index: Tensor | None,
     x_scales: Tensor | None, x_tensor_scale: Tensor | None, weight_scales: Tensor | None,
-    weight_tensor_scale: Tensor | None, out: Tensor,
-    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, format: str | None,
-    dtype: torch.dtype,
+    weight_tensor_scale: Tensor | None, out: Tensor, out_scales: Tensor | None,
+    segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, x_format: str | None,
+    format: str | None, store: str | None, dtype: torch.dtype,
 ) -> Kernel:  # fmt: skip
     width, depth, count = out.shape[-1], x.shape[-1], math.prod(out.shape[:-1])
-    matrices = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
-    steps = _scale_step(x_scales), _scale_step(weight_scales)
+    matrices: list[Any] = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
+    steps: Any = [0 if t is None else row_step(t) for t in (x_scales, weight_scales, out_scales)]
+    is_plain = activation is None and residual is None and store is None
     # torch's matmul for block scales keeps the host busy for longer than these few tokens take.
-    is_matvec = count <= MATVEC_TOKENS if format == "fp8_block" else count == 1 and format is None
-    if is_matvec and depth and activation is None and residual is None:
+    if is_plain and depth and (count <= MATVEC_TOKENS if format == "fp8_block" else count == 1 and format is None):
         return _few_tokens(x, weight, bias, x_scales, weight_scales, out, format)
     if dtype.itemsize != 2 or depth == 0 or not all(map(_describable, matrices)) or None in steps:
         return decline
-    blockwise = format == "fp8_block" and all(t is not None and t.stride(-1) == 1 for t in (x_scales, weight_scales))
-    if (bias is not None and not bias.is_contiguous()) or (format and FORMATS[format].block and not blockwise):
+    x_blocks, weight_blocks = x_format == "fp8_block", format == "fp8_block"
+    if (bias is not None and not bias.is_contiguous()) or (format and FORMATS[format].swizzled):
         return decline
-    if (format, activation) == (None, "gelu_tanh") and x.is_cuda and bias is not None and residual is None:
-        return _library_gelu if out.is_contiguous() else decline
 
-    gated = activation == "swiglu"
-    tile = choose_tile(x.device, count, weight.shape, format, activation, residual is not None)
-    if tile is None and format == "fp8" and activation is None and residual is None and x.is_cuda and x.dim() > 1:
+    gated, adds = activation == "swiglu", residual is not None
+    library_gelu = (format, activation, store) == (None, "gelu_tanh", None) and x.is_cuda and bias is not None
+    library_gelu = library_gelu and not adds and out.is_contiguous()
+    saves = 0 if is_plain or library_gelu else 3 if gated or store else 4
+    tile = choose_tile(x.device, count, weight.shape, format, saves, x_blocks and not weight_blocks)
+    if tile is None and library_gelu:
+        return _library_gelu
+    if tile is None and format == "fp8" and is_plain and x.is_cuda and x.dim() > 1:
         dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
         return _library_fp8 if dense else decline
-    if tile is None or (tile is HOPPER and (blockwise or (gated and residual is not None))):  # too few registers
+    if tile is None or (tile is HOPPER and (weight_blocks or (gated and adds))):  # too few registers
         return decline
-    tile = tile._replace(depth=FORMATS["fp8_block"].block) if blockwise else tile
+    if store is not None and (tile is not HOPPER or width % HOPPER.half):
+        return decline
+    if tile is not HOPPER and x_blocks:
+        tile = tile._replace(depth=FORMATS["fp8_block"].block)
     across = cdiv(width, tile.half * (1 if gated else 2))
     if tile is HOPPER:
         hopper, processors = import_module("interfuse.backends.triton.hopper_linear"), launch.processors(x.device)
         _, tall, short = stack_tiles(count, across, processors)
         function, describe, options = hopper.linear_kernel, hopper.describe, launch.HOPPER_OPTIONS
-        programs, stack = min((tall + short) * across, processors), {"tall": tall, "short": short}
+        programs = min((tall + short) * across, processors)
+        own = {
+            "out_strides": own_strides(matrices[2]) if store else None, "scale_step": steps[2],
+            "tall": tall, "short": short,
+        }  # fmt: skip
     else:
         function, describe, options = linear_kernel, partial(_describe, tile), {"num_warps": tile.warps}
-        programs, stack = cdiv(count, tile.tokens) * across, {}
+        programs, own = cdiv(count, tile.tokens) * across, {}
+    roles = {0: "x", 1: "weight"} | ({} if store else {3: "out", 8: "out"})  # of the descriptors, by position
 
     def matrix(tensor: Tensor, role: str) -> Any:
         tensor = tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
         return describe(tensor.view(-1, tensor.shape[-1]), role)
 
     def wrap(tensors: Sequence[Any]) -> list[Any]:
-        return [matrix(t, _ROLES[slot]) if slot in _ROLES and t is not None else t for slot, t in enumerate(tensors)]
+        return [matrix(t, roles[slot]) if slot in roles and t is not None else t for slot, t in enumerate(tensors)]
 
     sizes, strides, rows = modulated_layout(out.shape, {"out": out}, {"gate": gate}, index, segments)
-    one_gate = gate is not None and activation is None and set(strides["gate"][:-1]) <= {0} and strides["gate"][-1] == 1
-    limit = torch.finfo(dtype).max if saturate else None
-    job = Job(activation, gated, up_first, limit, one_gate and rows is None, blockwise, *steps)  # type: ignore[arg-type]
+    is_shared = gate is not None and rows is None and strides["gate"] == (0,) * len(sizes) + (1,)
+    job = Job(
+        activation, gated, up_first, torch.finfo(dtype).max if saturate else None, is_shared and activation is None,
+        format is not None, x_blocks, weight_blocks, steps[1], element_type(dtype),
+    )  # fmt: skip
     run = launcher(
         function, programs, x.device, {"num_stages": tile.stages} | options, wrap,
-        gate_strides=strides["gate"], sizes=conceal(sizes), count=count, rows=rows, **stack, width=width, depth=depth,
-        JOB=job,
+        gate_strides=strides["gate"], x_step=steps[0], sizes=conceal(sizes), count=count, rows=rows,
+        **own, width=width, depth=depth, JOB=job,
     )  # fmt: skip
     # The kernels take one scale for each operand: its rows', or else its tensor's.
-    used = itemgetter(*range(6), 6 + (x_scales is None), 8 + (weight_scales is None), 10)
+    used = itemgetter(*range(6), 6 + (x_scales is None), 8 + (weight_scales is None), 10, 11)
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
         aligned = math.gcd(16, addresses[0], addresses[1], addresses[3], addresses[10]) == 16

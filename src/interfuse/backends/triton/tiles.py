@@ -9,6 +9,7 @@ A kernel first assigns each nested tuple of strides to itself, or Triton 3.6 los
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,6 +28,10 @@ def operand_strides(tensor: Tensor, strides: Ints) -> Ints:
 
 def own_strides(tensor: Tensor) -> Ints:
     return operand_strides(tensor, broadcast_strides(tensor, tensor.dim()))
+
+
+def element_type(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def token_layout(shape: Ints, operands: Operands) -> tuple[Ints, dict[str, Any]]:
@@ -108,6 +113,15 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return widen(pairs)
     else:
         return x.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def near_inverse(x: tl.tensor) -> tl.tensor:
+    """1 / x to within its last bit, or 0 past 2**126. On NVIDIA it is one instruction, where a division is five."""
+    if is_cuda():
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return 1 / x
 
 
 @triton.jit
