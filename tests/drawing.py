@@ -2,9 +2,11 @@
 
 import math
 import mmap
+import random
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 
 import torch
 from hypothesis import Phase, given, note, settings
@@ -15,12 +17,24 @@ import interfuse as fuse
 from interfuse.formats import FORMATS, STORES, format_of, parts
 
 MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
+KIN = 8  # neighbouring seeds that differ only in their lengths and values, and so mostly share their kernels
 
 
 def for_many_seeds(share=1.0):
     """Runs a test for that share of the profile's cases. A smaller seed is no simpler, so none is looked for."""
     chosen = settings(max_examples=math.ceil(share * settings().max_examples), phases=[Phase.explicit, Phase.generate])
-    return lambda test: chosen(given(seed=st.integers(0, 2**31 - 1))(test))
+
+    def with_kin(test):
+        """On a GPU, compiling takes far longer than a case does."""
+
+        @wraps(test)
+        def run(*, seed, **fixtures):
+            for own in range(seed * KIN, seed * KIN + (KIN if torch.get_default_device().type == "cuda" else 1)):
+                test(seed=own, **fixtures)
+
+        return chosen(given(seed=st.integers(0, 2**28 - 1))(run))
+
+    return with_kin
 
 
 def spread_out(shape, dtype, axis):
@@ -39,7 +53,8 @@ class Draw:
 
     def __init__(self, seed, backend=None):
         torch.manual_seed(seed)
-        self.generator, self.checks = torch.Generator().manual_seed(seed), []
+        self.generator, self.checks = torch.Generator().manual_seed(seed // KIN), []
+        self.lengths = random.Random(seed)
         self.spreads_out = (backend, sys.platform) == ("cpu", "linux") and self.number(0, 4) == 0
 
     def number(self, low, high):
@@ -47,6 +62,10 @@ class Draw:
 
     def one_of(self, *choices):
         return choices[self.number(0, len(choices) - 1)]
+
+    def length(self, *longest):
+        """Up to one of these."""
+        return self.lengths.randint(1, self.lengths.choice(longest))
 
     def coin(self):
         return self.one_of(False, True)

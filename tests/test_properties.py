@@ -1,19 +1,25 @@
 """Random shapes, strides, offsets, dtypes and options, against float64, with sentinels around the outputs."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import oracle
 import pytest
+import test_attention
 import test_mla
 import torch
 import torch.nn.functional as F
 from drawing import drawing, for_many_seeds
 from hypothesis import note
 from oracle import DTYPES, assert_rounded, randn, rounding_error
-from test_quantize import E2M1, e4m3, elements_and_steps, rotated, width_for
+from test_linear import ON_HOPPER, use_tile
+from test_quantize import E2M1, assert_same, e4m3, elements_and_steps, rotated, width_for
 
 import interfuse as fuse
 from interfuse.bench.mla import Sizes
 from interfuse.formats import COARSE, FORMATS, SMALLEST_SCALE, STORES
 from interfuse.formats.swizzle import unswizzle
+from interfuse.ops.linear import _OP as LINEAR
 from interfuse.ops.linear import input_format
 
 KINDS = ("silu", "gelu", "gelu_tanh", "sigmoid")
@@ -26,7 +32,7 @@ def reach(backend, device):
 
 
 def token_count(draw, reach):
-    return draw.one_of(1, draw.number(1, 6), draw.number(1, 6), draw.number(1, 5 * reach * reach))
+    return draw.length(1, 6, 6, 5 * reach * reach)
 
 
 def row_width(draw, reach, format=None):
@@ -116,7 +122,7 @@ def test_residual_adaln(backend, reach, seed):
 @for_many_seeds()
 def test_rope(backend, reach, seed):
     with drawing(seed, backend) as draw:
-        batch, length = draw.number(1, 2), draw.one_of(draw.number(1, 6), draw.number(1, 6 * reach))
+        batch, length = draw.number(1, 2), draw.length(6, 6 * reach)
         dim, q_heads = draw.one_of(draw.number(2, 40), 16 * draw.number(1, 10)), draw.number(1, 20)
         pairs, k_heads = draw.one_of(dim // 2, draw.number(1, dim // 2)), draw.one_of(q_heads, draw.number(1, 20))
         given = [draw.tensor(batch, length, heads, dim) for heads in (q_heads, k_heads)]
@@ -181,13 +187,24 @@ def product_and_slack(x, weight, bias, weight_only):
     return product, spread * (1e-5 + 3 * eps * rounds_terms) + rounding_error(product, x.dtype)
 
 
+@contextmanager
+def largest_tile(is_forced):
+    """These sizes would never choose it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if is_forced:
+            use_tile(patch, "HOPPER")
+        yield
+    LINEAR.forget_plans()
+
+
 @for_many_seeds()
 def test_linear(backend, reach, seed):
-    with drawing(seed, backend) as draw:
+    with drawing(seed, backend) as draw, largest_tile(backend == "triton" and ON_HOPPER and draw.coin()):
         format, dtype = draw.one_of(None, *[draw.one_of(*FORMATS)] * 2), draw.one_of(*DTYPES, torch.bfloat16)
         tidy = draw.coin()  # as in a model, which is all that the fastest kernels take
         batch, length = draw.one_of(1, 1, 2), token_count(draw, reach)
         width, depth = (16 * draw.number(1, 4 * reach) if tidy else draw.number(1, 40 * reach) for _ in range(2))
+        width = 128 * (width // 128 + 1) if tidy and draw.coin() else width
         depth = width_for(format, depth * draw.one_of(1, 1, 8 if tidy else 1)) if format else depth
         activation = draw.one_of(None, None, "swiglu", draw.one_of(*KINDS))
         outputs = 2 * width if activation == "swiglu" else width
@@ -227,6 +244,31 @@ def test_linear(backend, reach, seed):
             options |= {"residual": residual, "gate": gate, "rows": rows, "saturate": draw.coin()}
         assert fuse.linear(x, weight, bias, **options, out=out) is out
         assert_rounded(out, exact, slack=slack)
+
+
+@pytest.mark.gpu
+@for_many_seeds(share=0.2)
+def test_our_attention(backend, seed):
+    if backend != "triton" or not ON_HOPPER:
+        pytest.skip("it would be torch's")
+    with drawing(seed, backend) as draw, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("interfuse.ops.attention.pays", lambda *call: True)
+        dim, dtype, tidy = draw.one_of(64, 128, 128), draw.one_of(torch.bfloat16, torch.float16), draw.one_of(0, 1, 1)
+        batch, heads, group = draw.length(3), draw.length(4), draw.length(1, 3)
+        length, keys = draw.length(6, 200, 2000), 127 + draw.length(3, 900)
+        q = draw.view(randn(batch, length, heads * group, dim, dtype=dtype), tidy)
+        k, v = (draw.view(randn(batch, keys, heads, dim, dtype=dtype), tidy) for _ in range(2))
+        key_mask = draw.view(torch.rand(batch, keys) < 0.7, plain=True) if draw.coin() else None
+        attend = partial(fuse.attention, q, k, v, precision=draw.one_of("16bit", "8bit"), key_mask=key_mask)
+        out = attend(out=draw.out(q.shape, dtype))
+        if attend.keywords["precision"] == "16bit":
+            test_attention.assert_within_rounding(out, q, k, v, key_mask)
+        else:
+            exact = test_attention.exact(q, k, v, key_mask)
+            assert ((out - exact).norm(dim=-1) <= 0.12 * exact.norm(dim=-1)).all()
+        if draw.coin():
+            store = draw.store(out.flatten(2).shape, dtype, COARSE)
+            assert_same(attend(**store), fuse.quantize(out.flatten(2), COARSE))
 
 
 @for_many_seeds(share=0.2)
