@@ -94,7 +94,7 @@ def test_unknown_code_is_left_alone_and_reported():
 def test_report_of_a_pipeline():
     pipeline = SimpleNamespace(components={"transformer": build("flux")[0], "vae": torch.nn.Conv2d(1, 1, 1), "x": None})
     report = fuse.accelerate(pipeline)
-    assert len(report.fused) == 13 and report.skipped == {"vae": "there is no adapter for Conv2d"}
+    assert len(report.fused) == 14 and report.skipped == {"vae": "there is no adapter for Conv2d"}
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
     assert lines[0] == "Fused 13 modules" and "2 x transformer.transformer_blocks.*.attn QK norm + RoPE" in lines
 

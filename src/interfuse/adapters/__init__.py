@@ -64,7 +64,7 @@ def accelerate(
             if quantize is not None:
                 check_quantizable(label, component)
     for prefix, label, component, fusions, parts in known:
-        unseen = fusions.keys() - {type(component)}
+        unseen = {stock for stock in fusions if not hasattr(stock, "from_pretrained")}  # no whole models
         for name, module, stock in _targets(prefix, component, fusions):
             if stock in unseen:
                 vars(module)[UNREHEARSED] = True

@@ -66,9 +66,9 @@ def qkv_layers(attn: Any, text: bool = False, fusable: bool = True) -> list[nn.M
     return [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj] if text else [attn.to_q, attn.to_k, attn.to_v]
 
 
-def feeding_attention(x: Tensor, attn: nn.Module, text: bool = False, fusable: bool = True) -> dict[str, Any]:
+def feeding_attention(x: Tensor, attn: nn.Module, fusable: bool = True) -> dict[str, Any]:
     """`feeding` for an attention's projections of x, if nothing but they will see it."""
-    return feeding(x.dtype, *qkv_layers(attn, text, fusable)) if runs_fused(attn) else {}
+    return feeding(x.dtype, *qkv_layers(attn, fusable=fusable)) if runs_fused(attn) else {}
 
 
 def head_size(attn: Any) -> int:

@@ -12,12 +12,14 @@ from interfuse.backends.triton.rehearsal import is_rehearsing, rehearsal
 from interfuse.dispatch.op import dispatch_modes
 from interfuse.nn.bare import FUSED, is_bare
 
-_STATELESS = ("torch.nn.modules.", "diffusers.models.", "transformers.", "interfuse.")  # packages of known classes
+_STATELESS = ("torch.nn.modules.", "diffusers.models.", "interfuse.")  # packages of known classes
 
 
 def would_go_unnoticed(block: nn.Module, arguments: list[Any]) -> bool:
     """Whether no cache, hook, processor or module of anyone else's could see one call more."""
     if dispatch_modes() or not all(x is None or isinstance(x, (Tensor, int, float, str)) for x in arguments):
+        return False
+    if not type(block).__module__.startswith(_STATELESS):
         return False
     for child in list(block.modules())[1:]:
         obstacle = getattr(child.forward, FUSED, None)

@@ -9,7 +9,7 @@ from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
-from interfuse.adapters import joint
+from interfuse.adapters import joint, positions
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.pieces import Activations, feeding, project
 from interfuse.nn.stream import Stream, needs, norm_and_rotate
@@ -93,5 +93,6 @@ FUSIONS = shared.FUSIONS | {
         needs("norm.norm", norm=AdaLayerNormZeroSingle, act_mlp=nn.GELU),
         sensitive=("norm",),
     ),
+    stock.FluxPosEmbed: positions.FUSION,
     stock.FluxAttention: shared.attention_fusion(attention, stock.FluxAttnProcessor),
 }

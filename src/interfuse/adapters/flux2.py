@@ -8,7 +8,7 @@ from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
-from interfuse.adapters import joint
+from interfuse.adapters import joint, positions
 from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
@@ -150,6 +150,7 @@ FUSIONS = shared.FUSIONS | {
         double_block, shared.BLOCK, needs("norm1", "norm2", "norm1_context", "norm2_context"), sensitive=()
     ),
     stock.Flux2SingleTransformerBlock: Fusion(single_block, shared.BLOCK, needs("norm"), sensitive=()),
+    stock.Flux2PosEmbed: positions.FUSION,
     stock.Flux2Attention: shared.attention_fusion(
         double_attention, stock.Flux2AttnProcessor, stock.Flux2KVAttnProcessor
     ),

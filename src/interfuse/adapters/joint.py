@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
+from interfuse.adapters.patching import runs_fused
 from interfuse.formats import FORMATS
 from interfuse.nn.pieces import (
     Activations,
@@ -40,9 +41,10 @@ class Side(NamedTuple):
     mlp: MLP
     clips: bool = False  # in fp16
 
-    def attention_input(self, attn: nn.Module, text: bool, fusable: bool) -> Activations:
+    def attention_input(self, layers: Sequence[nn.Module]) -> Activations:
+        """`layers` are the projections, if nothing else will see it."""
         shift, scale = self.modulation[:2]
-        store = shared.feeding_attention(self.stream.x, attn, text, fusable)
+        store = feeding(self.stream.x.dtype, *layers) if layers else {}
         return self.stream.normed(self.first_norm, scale, shift, **store)
 
     def finish(self) -> Tensor:
@@ -53,9 +55,10 @@ class Side(NamedTuple):
 
 def double_block(attn: nn.Module, image: Side, text: Side, fusable: bool = True, **arguments: Any) -> list[Tensor]:
     """The new image and text streams, and any further results of the attention, which is given `arguments`."""
+    direct = runs_fused(attn)
     image_branch, text_branch, *others = attn(
-        hidden_states=image.attention_input(attn, False, fusable),
-        encoder_hidden_states=text.attention_input(attn, True, fusable),
+        hidden_states=image.attention_input(shared.qkv_layers(attn, False, fusable) if direct else ()),
+        encoder_hidden_states=text.attention_input(shared.qkv_layers(attn, True, fusable) if direct else ()),
         **arguments,
     )
     image.stream.add(image_branch, image.modulation[2])

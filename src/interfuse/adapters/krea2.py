@@ -6,6 +6,7 @@ from diffusers.models.transformers import transformer_krea2 as stock
 from torch import Tensor, nn
 
 from interfuse.adapters import diffusers_pieces as shared
+from interfuse.adapters import positions
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import feeding, project, project_all
@@ -66,5 +67,6 @@ FUSIONS = {
     stock.Krea2TransformerBlock: Fusion(block, shared.BLOCK, needs("norm1", "norm2"), sensitive=()),
     stock.Krea2TextFusionBlock: Fusion(text_block, "norms + residuals", needs("norm1", "norm2")),
     stock.Krea2Attention: shared.attention_fusion(attention, stock.Krea2AttnProcessor, also=", output gate"),
+    stock.Krea2RotaryPosEmbed: positions.FUSION,
     stock.Krea2FinalLayer: Fusion(final_layer, "norm + modulation", needs("norm")),
 }

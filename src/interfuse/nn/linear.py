@@ -78,7 +78,8 @@ class Linear(nn.Linear):
         """The `quantize` and `tensor_scale` with which a producer can hand this layer its input."""
         if self.weight_only:
             return None, None
-        format = input_format(self.format, (self.out_features, self.in_features), self.codes.device, dtype)
+        codes: Any = self._parameters["codes"]
+        format = input_format(self.format, (self.out_features, self.in_features), codes.device, dtype)
         return format, self.input_scale if format == "nvfp4" else None
 
     def forward(self, x: Any, **stages: Any) -> Tensor:  # type: ignore[override]

@@ -26,7 +26,7 @@ from interfuse.backends.triton.hopper import (
     tma_load,
     tma_store,
 )
-from interfuse.backends.triton.hopper_units import first_units, in_order, in_units_of_step
+from interfuse.backends.triton.hopper_units import RUN, change_unit, changes_in, in_order, load_run, scale_at
 from interfuse.backends.triton.rows import with_row
 from interfuse.backends.triton.tiles import take_turn, token_tile
 
@@ -141,29 +141,49 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 
 
 @gluon.jit
+def _step(
+    left: gl.tensor, right: gl.tensor, pipe: gl.tuple, position: gl.tuple, group: gl.tensor, is_short: gl.tensor
+) -> gl.tuple:  # fmt: skip
+    """A group's two halves of a tile after one more step of the depth, and its new position in the ring."""
+    x_tiles, weight_tiles, full, empty = pipe
+    stage, phase = position
+    mbarrier.wait(full.index(stage), phase)
+    slab = x_tiles.index(stage * GROUPS + group)
+    left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
+    right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
+    left, right = hopper.warpgroup_mma_wait(0, (left, right))
+    mbarrier.arrive(empty.index(stage))
+    if is_short and group == 0:  # for the last group, which has left once the short tiles begin
+        mbarrier.arrive(empty.index(stage))
+    return left, right, advance(stage, phase, STAGES)
+
+
+@gluon.jit
 def _sums(
     pipe: gl.tuple, position: gl.tuple, steps: gl.tensor, group: gl.tensor, is_short: gl.tensor,
     block_scales: gl.tensor, backwards: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """A group's two halves of a tile, each row's unit if x has a scale for each step, and the new position."""
-    x_tiles, weight_tiles, full, empty = pipe
-    SUMS: gl.constexpr = sums_layout(HALF, x_tiles.dtype.primitive_bitwidth)
-    left = gl.zeros((SLAB, HALF), gl.int32 if x_tiles.dtype == gl.int8 else gl.float32, SUMS)
-    right, stage, phase = gl.zeros_like(left), position[0], position[1]
-    units = (1.0,) if block_scales is None else first_units(block_scales, steps, backwards)
-    for step in range(steps):
-        if block_scales is not None:
-            left, right, units = in_units_of_step(left, right, units, block_scales, step, steps, backwards)
-        mbarrier.wait(full.index(stage), phase)
-        slab = x_tiles.index(stage * GROUPS + group)
-        left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
-        right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
-        left, right = hopper.warpgroup_mma_wait(0, (left, right))
-        mbarrier.arrive(empty.index(stage))
-        if is_short and group == 0:  # for the last group, which has left once the short tiles begin
-            mbarrier.arrive(empty.index(stage))
-        stage, phase = advance(stage, phase, STAGES)
-    return left, right, units[0], (stage, phase)
+    SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
+    left = gl.zeros((SLAB, HALF), gl.int32 if pipe[0].dtype == gl.int8 else gl.float32, SUMS)
+    right, unit = gl.zeros_like(left), 1.0
+    if block_scales is None:
+        for _ in range(steps):
+            left, right, position = _step(left, right, pipe, position, group, is_short)
+    else:
+        head, coming = load_run(block_scales, 0, steps, backwards), load_run(block_scales, 1, steps, backwards)
+        left, right, position = _step(left, right, pipe, position, group, is_short)  # while the scales arrive
+        unit = scale_at(head, 0)
+        least = gl.full_like(unit, 2.0**-126)
+        for start in range(1, steps, RUN):
+            run, changes = coming, changes_in(coming, unit)
+            coming = load_run(block_scales, start + RUN, steps, backwards)
+            for place in range(gl.minimum(steps - start, RUN)):
+                if changes >> place & 1:
+                    carry, unit, least = change_unit(unit, least, scale_at(run, place))
+                    left, right = left * rows_of(carry, left)[:, None], right * rows_of(carry, left)[:, None]
+                left, right, position = _step(left, right, pipe, position, group, is_short)
+    return left, right, unit, position
 
 
 @gluon.jit

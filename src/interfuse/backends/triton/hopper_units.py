@@ -2,9 +2,6 @@
 
 There are no registers for a second set of sums. So a row's sums stay in the tensor cores, in units of its latest scale,
 and are converted when that changes. Doing so at every step takes a seventh longer; coarse scales seldom need it.
-
-The state is each row's unit, the least unit that it may take, a run of scales, and a bit for each step of that run at
-which some row's unit may change.
 """
 
 import triton.language as tl
@@ -29,13 +26,14 @@ def _places() -> gl.tensor:
 
 
 @gluon.jit
-def _load_run(rows: gl.tensor, start: gl.tensor, steps: gl.tensor, backwards: gl.tensor) -> gl.tensor:
+def load_run(rows: gl.tensor, start: gl.tensor, steps: gl.tensor, backwards: gl.tensor) -> gl.tensor:
+    """`rows` points to each row's scales."""
     step = in_order(gl.minimum(start + _places(), steps - 1), steps, backwards)
     return gl.load(rows_of(rows, step)[:, None] + step)
 
 
 @gluon.jit
-def _scale_at(run: gl.tensor, place: gl.tensor) -> gl.tensor:
+def scale_at(run: gl.tensor, place: gl.tensor) -> gl.tensor:
     return gl.sum(gl.where(_places() == place, run, 0.0), 1)
 
 
@@ -45,30 +43,17 @@ def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def first_units(rows: gl.tensor, steps: gl.tensor, backwards: gl.tensor) -> gl.tuple:
-    """`rows` points to each row's scales."""
-    run = _load_run(rows, 0, steps, backwards)
-    unit = _scale_at(run, 0)
-    return unit, gl.full_like(unit, 2.0**-126), run, gl.to_tensor(0)
+def changes_in(run: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    """A bit for each step of a run at which some row's unit may change: into a scale that differs, or out of it."""
+    return gl.reduce(gl.reshape(gl.where(run != unit[:, None], 3 << _places(), 0), (run.numel,)), 0, _either)
 
 
 @gluon.jit
-def in_units_of_step(
-    left: gl.tensor, right: gl.tensor, state: gl.tuple, rows: gl.tensor, step: gl.tensor, steps: gl.tensor,
-    backwards: gl.tensor,
-) -> gl.tuple:  # fmt: skip
-    """Two halves of sums, ready for a step's products to be added, and the new state."""
-    unit, least, run, changes = state
-    place = step % RUN
-    if place == 0:
-        bits = gl.where(run != unit[:, None], 3 << _places(), 0)  # into a scale that differs, and out of it
-        changes = gl.reduce(gl.reshape(bits, (run.numel,)), 0, _either)
-    if changes >> place & 1:
-        # A block that is far smaller than an earlier one counts for nothing either way, and the sums must not overflow.
-        least = gl.maximum(least, unit * 2.0**-60)
-        new_unit = gl.maximum(_scale_at(run, place), least, propagate_nan=tl.PropagateNan.ALL)
-        carry, unit = rows_of(unit * near_inverse(new_unit), left)[:, None], new_unit
-        left, right = left * carry, right * carry
-    if place == RUN - 1:
-        run = _load_run(rows, step + 1, steps, backwards)
-    return left, right, (unit, least, run, changes)
+def change_unit(unit: gl.tensor, least: gl.tensor, scale: gl.tensor) -> gl.tuple:
+    """The factor for the sums so far, their new unit, and the least that they may take from now on.
+
+    A block that is far smaller than an earlier one counts for nothing either way, and the sums must not overflow.
+    """
+    least = gl.maximum(least, unit * 2.0**-60)
+    new_unit = gl.maximum(scale, least, propagate_nan=tl.PropagateNan.ALL)
+    return unit * near_inverse(new_unit), new_unit, least

@@ -46,7 +46,9 @@ MEDIUM = Tile(64, 64, 128, warps=4, stages=4)  # two to a Hopper processor
 HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
-PASS_DEPTH = 100  # of a Hopper matmul of bytes that takes as long as moving a byte for each result, less an epilogue
+# Costs on an H100, as bytes of depth that take as long: of moving a byte for each result, less an epilogue's time, and
+# of the start of torch's FP8 matmul, for one wave of tiles.
+PASS_DEPTH, LAUNCH_DEPTH = 100, 700
 
 
 class Job(NamedTuple):
@@ -175,7 +177,7 @@ def choose_tile(
     fewest = 1 if element else 2 if saves or depth >= 3072 else 12
     waves = max(stack_tiles(count, cdiv(rows, 2 * HOPPER.half), processors)[0], fewest)
     useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
-    gain = 1 + min(saves * PASS_DEPTH / (depth * (1 if element else 2)), 0.25)
+    gain = 1 + min((saves * PASS_DEPTH + bool(element) * LAUNCH_DEPTH / waves) / (depth * (1 if element else 2)), 0.25)
     return HOPPER if on_hopper and useful * gain >= (0.88 if element else 0.9) else None
 
 
