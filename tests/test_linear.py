@@ -24,9 +24,9 @@ def own_matmul_at_any_size(backend, monkeypatch):
 
 
 def use_tile(monkeypatch, name):
-    from interfuse.backends.triton import linear
+    from interfuse.backends.triton import linear, linear_tiles
 
-    monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear, name))
+    monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear_tiles, name))
 
 
 @pytest.fixture

@@ -33,6 +33,10 @@ def test_compiles(target):
     if target == "sm_90":
         for name in ("linear, swiglu", "linear, gated residual"):
             assert all(op in found["assembly"][f"{name}, torch.bfloat16"] for op in ("wgmma", "cp.async.bulk.tensor"))
-        assert "wgmma" in found["assembly"]["attention in 16bit, torch.bfloat16"]
+        for name in ("attention in 16bit", "linear of blocks in fp8"):
+            assert "wgmma" in found["assembly"][f"{name}, torch.bfloat16"]
+        for name in ("attention in 16bit, into fp8_coarse", "matmul into fp8_coarse"):  # with no second kernel
+            assembly = found["assembly"][f"{name}, torch.bfloat16"]
+            assert "wgmma" in assembly and "e4m3x2" in assembly and assembly.count(".entry") == 1
         # Those of the ring alone: the GPU would overwrite what took the place of an unused barrier.
         assert found["assembly"]["linear, swiglu, torch.bfloat16"].count("mbarrier.init") == 6

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import interfuse as fuse
 from interfuse.bench.formulas import as_list
+from interfuse.formats import COARSE
 from interfuse.ops.attention import at_any_size
 from interfuse.ops.mla import mla_projection
 
@@ -67,6 +68,11 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     q, k, v = randn(3, 1, 700, 2, 64)
     for precision in ("8bit", "16bit"):
         cases[f"attention in {precision}"] = partial(at_any_size, q, k, v, precision)
+    q, k, v = randn(3, 1, 300, 2, 128)
+    cases["attention in 16bit, into fp8_coarse"] = partial(at_any_size, q, k, v, "16bit", COARSE)
+    cases["matmul into fp8_coarse"] = partial(fuse.linear, tokens, randn(512, 72) / 8, quantize=COARSE)
+    uneven = randn(count, 384) * randn(count, 3).mul(2).exp().repeat_interleave(128, 1).clamp(max=16)
+    cases["linear of blocks in fp8"] = partial(_quantized_linear, uneven, randn(496, 384) / 16, None, "fp8", COARSE)
     cases["linear, few tokens in fp8_block"] = partial(_quantized_linear, rotatable[0, :3], square, None, "fp8_block")
     for format in ("fp8_block", "nvfp4"):
         cases[f"linear, weight alone in {format}"] = partial(_decoding_linear, rotatable, square, format)
@@ -78,8 +84,10 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     return cases
 
 
-def _quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str) -> Tensor:
-    return fuse.linear(fuse.quantize(x, format), fuse.quantize(weight, format), bias)
+def _quantized_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, format: str, x_format: str | None = None
+) -> Tensor:
+    return fuse.linear(fuse.quantize(x, x_format or format), fuse.quantize(weight, format), bias)
 
 
 def _mla(x: Tensor, qkv_a: Tensor, q_b: Tensor, w_kc: Tensor) -> tuple[Tensor, ...]:
@@ -120,7 +128,7 @@ def _agrees(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> 
     """Two right results can round to neighbouring values, after sums that differ by fp32 noise."""
     eps, error, largest = torch.finfo(dtype).eps, (actual - expected).abs(), expected.abs().max()
     if name.startswith("attention"):  # the reference is exact
-        return bool(error.norm() <= (0.045 if "8bit" in name else eps + 1e-5) * expected.norm())
+        return bool(error.norm() <= (0.045 if "8bit" in name or COARSE in name else eps + 1e-5) * expected.norm())
     if name.startswith("linear"):  # the reference rounds the product too, and FP8 tensor cores keep short sums
         return bool((error <= (2 * eps + (4e-3 if "fp8" in name else 1e-5)) * largest).all())
     close = error <= eps * expected.abs() + 1e-5 * largest

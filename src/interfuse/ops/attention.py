@@ -41,15 +41,12 @@ def attention(
     """
     _check(q, k, v, key_mask, precision, scale, None)
     precision = precision if pays(precision, q, k) else "exact"
-    if quantize is None and tensor_scale is None:
-        if precision == "exact" and out is None:
-            return _exact(q, k, v, key_mask, scale)
-        return _OP.run((q, k, v, key_mask, out, None), (precision, scale, None))[0]
-    if quantize != COARSE or tensor_scale is not None:
+    if tensor_scale is not None or quantize not in (None, COARSE):
         attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale).flatten(2)
         return activation(attended, kind=None, quantize=quantize, tensor_scale=tensor_scale, out=out)
-    codes, scales = _OP.run((q, k, v, key_mask, *out_parts(out, quantize)), (precision, scale, quantize))
-    return Quantized(format_of(quantize), tuple(codes.shape), q.dtype, codes, scales)
+    if precision == "exact" and quantize is None and out is None:
+        return _exact(q, k, v, key_mask, scale)
+    return at_any_size(q, k, v, precision, quantize, key_mask, scale, out)
 
 
 def pays(precision: str, q: Tensor, k: Tensor) -> bool:
@@ -60,8 +57,13 @@ def pays(precision: str, q: Tensor, k: Tensor) -> bool:
     return precision != "exact" and is_large
 
 
-def at_any_size(q: Tensor, k: Tensor, v: Tensor, precision: str) -> Tensor:
-    return _OP.run((q, k, v, None, None, None), (precision, None, None))[0]
+def at_any_size(
+    q: Tensor, k: Tensor, v: Tensor, precision: str, store: str | None = None, key_mask: Tensor | None = None,
+    scale: float | None = None, out: Any = None,
+) -> Any:  # fmt: skip
+    outs = (out, None) if store is None else out_parts(out, store)
+    result, scales = _OP.run((q, k, v, key_mask, *outs), (precision, scale, store))
+    return result if store is None else Quantized(format_of(store), tuple(result.shape), q.dtype, result, scales)
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:

@@ -21,7 +21,7 @@ from interfuse.ops.quantized import Quantized, check_storage, out_parts, stored_
 from interfuse.ops.rows import Rows, check_rows, join_rows, split_rows
 from interfuse.ops.weight_only import weight_only_linear
 
-_FP8 = ("fp8", "fp8_tensor")  # these two can be multiplied with each other, and with x in blocks
+_FP8 = ("fp8", "fp8_tensor")  # with one scale for all of a row
 
 
 def linear(
@@ -63,7 +63,7 @@ def linear(
     if quantize is not None or tensor_scale is not None:
         if residual is not None or gate is not None or rows is not None or saturate:
             raise ValueError("quantize does not go with residual, gate, rows or saturate")
-        if (quantize, tensor_scale, type(x)) != (COARSE, None, type(weight)):
+        if quantize != COARSE or tensor_scale is not None or isinstance(x, Quantized) != isinstance(weight, Quantized):
             store = {"quantize": quantize, "tensor_scale": tensor_scale, "out": out}
             return _then_quantize(x, weight, bias, activation, up_first, **store)
     outs = (out, None) if quantize is None else out_parts(out, quantize)
@@ -112,13 +112,17 @@ def _check_depth(x: Any, weight: Any) -> None:
         raise ValueError(f"weight must be [N, K] for x [..., K], got {tuple(weight.shape)} for {tuple(x.shape)}")
 
 
+def _can_multiply(x_format: str | None, format: str | None) -> bool:
+    return x_format == format or (x_format in (*_FP8, "fp8_block") and format in _FP8)
+
+
 def _matching(x: Any, weight: Any, weight_only: bool) -> tuple[Any, Any]:
     """Both operands quantized alike, or both plain, or a weight that the matmul decodes."""
     _check_depth(x, weight)
     meets = isinstance(weight, Quantized) and not weight_only
     format = input_format(weight.format, weight.shape, weight.device, x.dtype) if meets else None
     if isinstance(x, Quantized):
-        if format is not None and (x.format == weight.format or (x.format in (*_FP8, "fp8_block") and format == "fp8")):
+        if format is not None and _can_multiply(x.format, weight.format):
             return x, weight
         x, format = x.dequantize(), None  # rounding it to a second format would only lose more
     if format is not None:
@@ -234,6 +238,8 @@ def _check(
     format: str | None, store: str | None, dtype: torch.dtype,
 ) -> tuple[Output | None, ...]:  # fmt: skip
     _check_depth(x, weight)
+    if not _can_multiply(x_format, format):
+        raise ValueError(f"x in {x_format} cannot meet a weight in {format}")
     if format is None:
         check_dtype("x", x, FLOATS)
         check_dtype("weight", weight, (dtype,))

@@ -20,6 +20,7 @@ from interfuse.backends.triton.tiles import (
     own_strides,
     prefetch_row,
     rounded,
+    saturated,
     store,
     take_turn,
     token_numbers,
@@ -50,9 +51,7 @@ def add_gated(
 ) -> tl.tensor:  # fmt: skip
     """x + gate * update, for two tiles and a pointer to the gate, kept within LIMIT if there is one."""
     x = x + update if gate is None else tl.fma(load_rows(gate, strides, at, columns, mask, valid), update, x)
-    if LIMIT is not None:
-        x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    return x
+    return saturated(x, LIMIT)
 
 
 @triton.jit

@@ -88,7 +88,10 @@ def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_scales: tl.tensor, k_scales: tl.tensor, v_scales: tl.tensor,
     counts: tl.tensor, out: tl.tensor, _: tl.tensor, strides: tl.tuple, sizes: tl.tuple, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """FP8 tensor cores keep few bits of a sum, so each tile's product is added to the others' in fp32."""
+    """FP8 tensor cores keep few bits of a sum, so each tile's product is added to the others' in fp32.
+
+    The blank stands for the scales that only Hopper's kernel writes.
+    """
     work = locate_work(tl.program_id(0), sizes, QUERIES)
     query, key, column = tl.arange(0, QUERIES), tl.arange(0, TILE), tl.arange(0, DIM)
     take_turn()

@@ -10,7 +10,16 @@ from torch import Tensor
 from interfuse.backends import Kernel
 from interfuse.backends.triton.codes import from_e2m1, from_e4m3, from_e8m0, locate_scales, rotate, scale_strides
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2, warps_for
-from interfuse.backends.triton.tiles import conceal, locate, store, take_turn, token_layout, token_numbers, token_tile
+from interfuse.backends.triton.tiles import (
+    conceal,
+    locate,
+    saturated,
+    store,
+    take_turn,
+    token_layout,
+    token_numbers,
+    token_tile,
+)
 from interfuse.formats import FORMATS
 
 
@@ -67,7 +76,7 @@ def dequantize_kernel(
     x = decode_tile(
         codes, scales, tensor_scale, code_strides, scale_strides, at, token, live, start, FORMAT, WIDTH, TOKENS, BLOCK
     )
-    x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)  # a code may have been rounded up past it
+    x = saturated(x, LIMIT)  # a code may have been rounded up past it
     store(out, out_strides, at, columns, (columns < WIDTH) & live, x)
 
 

@@ -1,9 +1,4 @@
-"""The matmul for Hopper, in Gluon: one warp feeds three warp groups, which share each tile of the weight.
-
-A large matmul holds an H100 at its power limit, so its speed follows the energy spent moving operands. Tiles of
-192 x 256, which plain Triton cannot express, and a path through them that finds the L2 warm, read a quarter less from
-device memory than cuBLAS does. The last rows may go in tiles of 128 x 256, so that all processors end together.
-"""
+"""The matmul for Hopper, in Gluon: its kernel, and what follows the sums of `hopper_sums`."""
 
 from functools import cache
 from typing import Any
@@ -16,72 +11,24 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
-from interfuse.backends.triton.hopper import (
-    advance,
-    barrier,
-    barriers,
-    rows_of,
-    store_product,
-    sums_layout,
-    tma_load,
-    tma_store,
+from interfuse.backends.triton.hopper import barrier, barriers, rows_of, store_product, sums_layout, tma_load, tma_store
+from interfuse.backends.triton.hopper_sums import (
+    DEPTH_BYTES,
+    GROUPS,
+    HALF,
+    SLAB,
+    STAGES,
+    feed,
+    place_tile,
+    sum_tile,
+    tiles_across,
 )
-from interfuse.backends.triton.hopper_units import RUN, change_unit, changes_in, in_order, load_run, scale_at
 from interfuse.backends.triton.rows import with_row
 from interfuse.backends.triton.tiles import take_turn, token_tile
 
 mbarrier, tma = hopper.mbarrier, hopper.tma
 
-GROUPS, SLAB, HALF = gl.constexpr(3), gl.constexpr(64), gl.constexpr(128)  # a group sums SLAB tokens by 2 * HALF
-STAGES, DEPTH_BYTES = gl.constexpr(3), 128
 CHUNK, RING = gl.constexpr(32), gl.constexpr(4)  # columns finished at a time, and buffers that they leave through
-BAND = gl.constexpr(12)  # rows of tiles that are worked through together
-
-
-@gluon.jit
-def _across(extent: gl.tuple, JOB: gl.constexpr) -> gl.tensor:
-    """`extent` counts the rows of tall tiles and of short ones, and then has the result's width and the depth."""
-    return gl.cdiv(extent[2], HALF if JOB.gated else 2 * HALF)
-
-
-@gluon.jit
-def _place(tile: gl.tensor, extent: gl.tuple, JOB: gl.constexpr) -> gl.tuple:
-    """A tile's first token, the first weight row of each half, and whether it is short.
-
-    Each band starts where the last one ended.
-    """
-    STEP: gl.constexpr = HALF if JOB.gated else 2 * HALF
-    across = _across(extent, JOB)
-    is_short = tile >= extent[0] * across
-    above = gl.where(is_short, extent[0], 0)
-    tile -= above * across
-    band, within = tile // (BAND * across), tile % (BAND * across)
-    height = gl.minimum(gl.where(is_short, extent[1], extent[0]) - band * BAND, BAND)
-    first = gl.where(band % 2 == 0, within // height, across - 1 - within // height) * STEP
-    top = (above * GROUPS + (band * BAND + within % height) * gl.where(is_short, GROUPS - 1, GROUPS)) * SLAB
-    return top, (first, first + (extent[2] if JOB.gated else HALF)), is_short
-
-
-@gluon.jit
-def _feed(x: gl.tensor, weight: gl.tensor, pipe: gl.tuple, extent: gl.tuple, JOB: gl.constexpr) -> None:
-    x_tiles, weight_tiles, full, empty = pipe
-    DEPTH: gl.constexpr = x.block_type.shape[1]
-    BYTES: gl.constexpr = GROUPS * x.block_type.nbytes + 2 * weight.block_type.nbytes
-    steps, stage, phase, backwards = gl.cdiv(extent[3], DEPTH), 0, 1, 0
-    for tile in range(gl.program_id(0), (extent[0] + extent[1]) * _across(extent, JOB), gl.num_programs(0)):
-        top, firsts, is_short = _place(tile, extent, JOB)
-        for step in range(steps):
-            k = in_order(step, steps, backwards) * DEPTH
-            mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(full.index(stage), BYTES, pred=not is_short)
-            mbarrier.expect(full.index(stage), BYTES - x.block_type.nbytes, pred=is_short)
-            for group in gl.static_range(GROUPS):
-                slab, used = x_tiles.index(stage * GROUPS + group), group < GROUPS - 1 or not is_short
-                tma_load(x, [top + group * SLAB, k], full.index(stage), slab, pred=used)
-            for half in gl.static_range(2):
-                tma_load(weight, [firsts[half], k], full.index(stage), weight_tiles.index(stage * 2 + half))
-            stage, phase = advance(stage, phase, STAGES)
-        backwards ^= 1
 
 
 @gluon.jit
@@ -141,52 +88,6 @@ def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffe
 
 
 @gluon.jit
-def _step(
-    left: gl.tensor, right: gl.tensor, pipe: gl.tuple, position: gl.tuple, group: gl.tensor, is_short: gl.tensor
-) -> gl.tuple:  # fmt: skip
-    """A group's two halves of a tile after one more step of the depth, and its new position in the ring."""
-    x_tiles, weight_tiles, full, empty = pipe
-    stage, phase = position
-    mbarrier.wait(full.index(stage), phase)
-    slab = x_tiles.index(stage * GROUPS + group)
-    left = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
-    right = hopper.warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
-    left, right = hopper.warpgroup_mma_wait(0, (left, right))
-    mbarrier.arrive(empty.index(stage))
-    if is_short and group == 0:  # for the last group, which has left once the short tiles begin
-        mbarrier.arrive(empty.index(stage))
-    return left, right, advance(stage, phase, STAGES)
-
-
-@gluon.jit
-def _sums(
-    pipe: gl.tuple, position: gl.tuple, steps: gl.tensor, group: gl.tensor, is_short: gl.tensor,
-    block_scales: gl.tensor, backwards: gl.tensor,
-) -> gl.tuple:  # fmt: skip
-    """A group's two halves of a tile, each row's unit if x has a scale for each step, and the new position."""
-    SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
-    left = gl.zeros((SLAB, HALF), gl.int32 if pipe[0].dtype == gl.int8 else gl.float32, SUMS)
-    right, unit = gl.zeros_like(left), 1.0
-    if block_scales is None:
-        for _ in range(steps):
-            left, right, position = _step(left, right, pipe, position, group, is_short)
-    else:
-        head, coming = load_run(block_scales, 0, steps, backwards), load_run(block_scales, 1, steps, backwards)
-        left, right, position = _step(left, right, pipe, position, group, is_short)  # while the scales arrive
-        unit = scale_at(head, 0)
-        least = gl.full_like(unit, 2.0**-126)
-        for start in range(1, steps, RUN):
-            run, changes = coming, changes_in(coming, unit)
-            coming = load_run(block_scales, start + RUN, steps, backwards)
-            for place in range(gl.minimum(steps - start, RUN)):
-                if changes >> place & 1:
-                    carry, unit, least = change_unit(unit, least, scale_at(run, place))
-                    left, right = left * rows_of(carry, left)[:, None], right * rows_of(carry, left)[:, None]
-                left, right, position = _step(left, right, pipe, position, group, is_short)
-    return left, right, unit, position
-
-
-@gluon.jit
 def _multiply(
     bias: gl.tensor, residual: gl.tensor, gate: gl.tensor, index: gl.tensor, x_scales: gl.tensor,
     weight_scales: gl.tensor, out: gl.tensor, out_scales: gl.tensor, gate_strides: gl.tuple, x_step: gl.tensor,
@@ -201,9 +102,9 @@ def _multiply(
     shared_gate, own_gate = gate if JOB.one_gate else None, None if JOB.one_gate else gate
     width, steps = extent[2], gl.cdiv(extent[3], pipe[0].shape[2])
     position, backwards, weight_rows = (gl.to_tensor(0), gl.to_tensor(0)), 0, 2 * width if JOB.gated else width
-    tiles = gl.where(group == GROUPS - 1, extent[0], extent[0] + extent[1]) * _across(extent, JOB)
+    tiles = gl.where(group == GROUPS - 1, extent[0], extent[0] + extent[1]) * tiles_across(extent, JOB)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        top, firsts, is_short = _place(tile, extent, JOB)
+        top, firsts, is_short = place_tile(tile, extent, JOB)
         top += group * SLAB
         # What the epilogue needs is asked for now, and arrives behind the sums.
         x_scale, own_scales = None, None
@@ -222,7 +123,7 @@ def _multiply(
                 _fetch_residual(residual, top, firsts[0] + i * CHUNK, buffers.index(slot), arrived.index(slot))
 
         block_scales = own_scales if JOB.x_blocks else None
-        left, right, unit, position = _sums(pipe, position, steps, group, is_short, block_scales, backwards)
+        left, right, unit, position = sum_tile(pipe, position, steps, group, is_short, block_scales, backwards)
         backwards ^= 1
         if JOB.x_blocks:
             x_scale = unit
@@ -261,15 +162,12 @@ def _multiply(
                     hopper.fence_async_shared()
                     barrier()
                     tma_store(out, [top, first], buffers.index(slot))
-                    if residual is not None and half == (
-                        1 if i == 0 else 0
-                    ):  # the buffer before this one is free again
+                    # The buffer before this one is free again.
+                    if residual is not None and half == (1 if i == 0 else 0):
                         tma.store_wait(1)
                         barrier()
-                        last = group * RING + (i + RING - 1) % RING
-                        _fetch_residual(
-                            residual, top, first + (RING - 1) * CHUNK, buffers.index(last), arrived.index(last)
-                        )
+                        last, ahead = group * RING + (i + RING - 1) % RING, first + (RING - 1) * CHUNK
+                        _fetch_residual(residual, top, ahead, buffers.index(last), arrived.index(last))
             left = right
     tma.store_wait(0)
 
@@ -307,7 +205,7 @@ def linear_kernel(
                          out_strides, scale_step, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(1))),
             (_multiply, (bias, residual, gate, index, x_scales, weight_scales, out, out_scales, gate_strides, x_step,
                          out_strides, scale_step, sizes, count, rows, extent, pipe, staging, JOB, gl.to_tensor(2))),
-            (_feed, (x, weight, pipe, extent, JOB)),
+            (feed, (x, weight, pipe, extent, JOB)),
         ],
         [4, 4, 1],  # warps of each but the first
         [160, 160, 32],  # and registers

@@ -1,7 +1,4 @@
-"""A matmul with its scales and its epilogue inside, for the cases in which that beats torch's.
-
-The kernel here takes 8-bit codes on any GPU. Hopper has its own, which takes 16-bit operands too.
-"""
+"""Planning a matmul: one of our kernels where that beats torch's matmul and a second pass, or else torch's."""
 
 import math
 from collections.abc import Sequence
@@ -11,44 +8,18 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from interfuse.backends import Kernel, decline
 from interfuse.backends.layout import Ints, as_matrix, row_step
 from interfuse.backends.scaled import MATVEC_TOKENS
-from interfuse.backends.triton import has_hopper_kernels, launch
-from interfuse.backends.triton.activation import activate_product
-from interfuse.backends.triton.adaln import add_gated
+from interfuse.backends.triton import launch, portable_linear
 from interfuse.backends.triton.launch import cdiv, launcher
+from interfuse.backends.triton.linear_tiles import HOPPER, choose_tile, stack_tiles
 from interfuse.backends.triton.matvec import matvec_launcher
-from interfuse.backends.triton.rows import modulated_layout, with_row
-from interfuse.backends.triton.tiles import conceal, element_type, own_strides, take_turn, token_numbers, token_tile
+from interfuse.backends.triton.rows import modulated_layout
+from interfuse.backends.triton.tiles import conceal, element_type, own_strides
 from interfuse.formats import FORMATS
-
-
-class Tile(NamedTuple):
-    """It is `tokens` by 2 * `half`. With SwiGLU its halves are the gate and the up projection of the same columns."""
-
-    tokens: int
-    half: int
-    depth: int
-    warps: int
-    stages: int = 3
-
-
-LARGE = Tile(128, 64, 64, warps=8)  # within 64 KB of shared memory
-SMALL = Tile(64, 32, 128, warps=4)  # for too few tokens to fill the GPU otherwise
-DEEP = Tile(64, 32, 256, warps=4, stages=4)  # the same on Hopper, which has room to hide the latency of memory
-MEDIUM = Tile(64, 64, 128, warps=4, stages=4)  # two to a Hopper processor
-HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
-BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
-
-# Costs on an H100, as bytes of depth that take as long: of moving a byte for each result, less an epilogue's time, and
-# of the start of torch's FP8 matmul, for one wave of tiles.
-PASS_DEPTH, LAUNCH_DEPTH = 100, 700
 
 
 class Job(NamedTuple):
@@ -59,131 +30,11 @@ class Job(NamedTuple):
     up_first: bool
     limit: float | None
     one_gate: bool  # all tokens share it, so it can join the scales and the bias
-    coded: bool  # the operands have 8 bits, which hide an error in the activation's twelfth
+    coded: bool  # the operands have 8 bits, so the activation need not be exact
     x_blocks: bool  # each step of the depth has scales of its own
     weight_blocks: bool
     weight_step: int  # from one row's scales to the next
     dtype: Any
-
-
-@triton.jit
-def _weight_rows(first: tl.tensor, width: tl.tensor, HALF: tl.constexpr, JOB: tl.constexpr) -> tl.tuple:
-    """As a row of a tile, and which of them exist."""
-    rows = first + tl.arange(0, HALF)[None, :]
-    return rows, rows < (2 * width if JOB.gated else width)
-
-
-@triton.jit
-def _scaled(y: tl.tensor, scales: tl.tensor, step: tl.tensor, rows: tl.tuple) -> tl.tensor:
-    return y * tl.load(scales + rows[0] * step, rows[1], other=0)
-
-
-@triton.jit
-def _biased(y: tl.tensor, bias: tl.tensor, rows: tl.tuple) -> tl.tensor:
-    return y if bias is None else y + tl.load(bias + rows[0], rows[1], other=0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["x_step", "count", "depth"])
-def linear_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, index: tl.tensor,
-    x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, _: tl.tensor,
-    gate_strides: tl.tuple, x_step: tl.tensor, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor,
-    depth: tl.tensor, JOB: tl.constexpr,
-) -> None:  # fmt: skip
-    """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors."""
-    TOKENS: tl.constexpr = x.block_shape[0]
-    DEPTH: tl.constexpr = x.block_shape[1]
-    HALF: tl.constexpr = weight.block_shape[0]
-    STEP: tl.constexpr = HALF if JOB.gated else 2 * HALF
-    across = tl.cdiv(width, STEP)
-    top = tl.program_id(0) // (BAND * across) * BAND
-    within, height = tl.program_id(0) - top * across, tl.minimum(tl.cdiv(count, TOKENS) - top, BAND)
-    block, first = top + within % height, within // height * STEP
-    second = first + (width if JOB.gated else HALF)
-
-    token = token_numbers(block, count, TOKENS)
-    own_scales = x_scales + token.to(tl.int64) * x_step
-    left_rows, right_rows = _weight_rows(first, width, HALF, JOB), _weight_rows(second, width, HALF, JOB)
-
-    left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
-    right = tl.zeros((TOKENS, HALF), left.dtype)
-    take_turn()
-    for step in range(tl.cdiv(depth, DEPTH)):
-        slab = x.load([block * TOKENS, step * DEPTH])
-        left_slab, right_slab = weight.load([first, step * DEPTH]).T, weight.load([second, step * DEPTH]).T
-        if JOB.x_blocks:
-            x_scale = tl.load(own_scales + step, token < count, other=0)
-            left_part, right_part = tl.dot(slab, left_slab) * x_scale, tl.dot(slab, right_slab) * x_scale
-            if JOB.weight_blocks:
-                left_part = _scaled(left_part, weight_scales + step, JOB.weight_step, left_rows)
-                right_part = _scaled(right_part, weight_scales + step, JOB.weight_step, right_rows)
-            left, right = left + left_part, right + right_part
-        else:
-            left = tl.dot(slab, left_slab, left, out_dtype=left.dtype)
-            right = tl.dot(slab, right_slab, right, out_dtype=right.dtype)
-
-    if not JOB.x_blocks:
-        x_scale = tl.load(own_scales, token < count, other=0)
-        left, right = left.to(tl.float32) * x_scale, right.to(tl.float32) * x_scale
-    if not JOB.weight_blocks:
-        left = _scaled(left, weight_scales, JOB.weight_step, left_rows)
-        right = _scaled(right, weight_scales, JOB.weight_step, right_rows)
-    halves = _biased(left, bias, left_rows), _biased(right, bias, right_rows)
-    for i in tl.static_range(STEP // HALF):
-        y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
-        if residual is not None:
-            at, live = token_tile(token, count, sizes, True)
-            at, valid = with_row(index, rows, at, live)
-            columns = start + tl.arange(0, HALF)[None, :]
-            before = residual.load([block * TOKENS, start]).to(tl.float32)
-            y = add_gated(before, y, gate, gate_strides, at, columns, (columns < width) & live, valid, JOB.limit)
-        out.store([block * TOKENS, start], y.to(out.dtype))
-
-
-def stack_tiles(count: int, across: int, processors: int) -> tuple[float, int, int]:
-    """The rows of tall and of short Hopper tiles that cover `count` tokens soonest, led by that time in tall tiles."""
-
-    def cover(tall: int) -> tuple[float, int, int]:
-        short = max(0, cdiv(count - tall * HOPPER.tokens, 128))
-        return launch.waves(tall * across, (tall + short) * across, processors), tall, short
-
-    most = cdiv(count, HOPPER.tokens)
-    return min(map(cover, range(most, max(-1, most - 3 * cdiv(processors, across)), -1)), key=lambda found: found[0])
-
-
-def choose_tile(
-    device: torch.device, count: int, weight: Ints, format: str | None, saves: float, is_mixed: bool
-) -> Tile | None:
-    """For `count` tokens and a weight of this shape; None where torch's matmul and a second pass are faster.
-
-    That pass would move `saves` bytes for each element of the product. A mixed matmul has blocks only in x.
-    """
-    (rows, depth), element, processors = weight, format and FORMATS[format].element, launch.processors(device)
-    on_hopper = has_hopper_kernels(launch.target_of(device))
-
-    def tiles(tile: Tile) -> int:
-        return cdiv(count, tile.tokens) * cdiv(rows, 2 * tile.half)
-
-    # torch's would take longer to launch than these take to run.
-    if element == "e4m3" and on_hopper and tiles(DEEP) <= processors:
-        return DEEP
-    if element == "e4m3" and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
-        return MEDIUM
-    if is_mixed or element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has none
-        is_small = 4 * tiles(HOPPER) < processors
-        return (DEEP if is_small else HOPPER) if on_hopper else SMALL if is_small else LARGE
-    # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
-    # 16 bits with no pass to save, the gain is in energy, and shows only in a deep matmul. In FP8 it is also host time.
-    fewest = 1 if element else 2 if saves or depth >= 3072 else 12
-    waves = max(stack_tiles(count, cdiv(rows, 2 * HOPPER.half), processors)[0], fewest)
-    useful = count * rows / (waves * processors * HOPPER.tokens * 2 * HOPPER.half)
-    gain = 1 + min((saves * PASS_DEPTH + bool(element) * LAUNCH_DEPTH / waves) / (depth * (1 if element else 2)), 0.25)
-    return HOPPER if on_hopper and useful * gain >= (0.88 if element else 0.9) else None
-
-
-def _describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:
-    blocks = {"x": [tile.tokens, tile.depth], "weight": [tile.half, tile.depth], "out": [tile.tokens, tile.half]}
-    return TensorDescriptor.from_tensor(matrix, blocks[role])
 
 
 def _describable(matrix: Tensor | None) -> bool:
@@ -191,7 +42,7 @@ def _describable(matrix: Tensor | None) -> bool:
 
 
 def _library_gelu(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-    """cuBLASLt's own epilogue."""
+    """cuBLASLt's own epilogue, which torch uses only for a contiguous result."""
     x, weight, bias, *_, out, _ = tensors
     torch._addmm_activation(bias, as_matrix(x), weight.T, use_gelu=True, out=as_matrix(out))  # type: ignore[arg-type]
 
@@ -245,7 +96,7 @@ def plan(
     tile = choose_tile(x.device, count, weight.shape, format, saves, x_blocks and not weight_blocks)
     if tile is None and library_gelu:
         return _library_gelu
-    if tile is None and format == "fp8" and is_plain and x.is_cuda and x.dim() > 1:
+    if tile is None and x_format == format == "fp8" and is_plain and x.is_cuda and x.dim() > 1:
         dense = all(t is not None and t.is_contiguous() for t in (x, weight, x_scales, weight_scales, out))
         return _library_fp8 if dense else decline
     if tile is None or (tile is HOPPER and (weight_blocks or (gated and adds))):  # too few registers
@@ -265,8 +116,8 @@ def plan(
             "tall": tall, "short": short,
         }  # fmt: skip
     else:
-        function, describe, options = linear_kernel, partial(_describe, tile), {"num_warps": tile.warps}
-        programs, own = cdiv(count, tile.tokens) * across, {}
+        function, describe = portable_linear.linear_kernel, partial(portable_linear.describe, tile)
+        programs, options, own = cdiv(count, tile.tokens) * across, {"num_warps": tile.warps}, {}
     roles = {0: "x", 1: "weight"} | ({} if store else {3: "out", 8: "out"})  # of the descriptors, by position
 
     def matrix(tensor: Tensor, role: str) -> Any:

@@ -116,6 +116,12 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def saturated(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Within LIMIT, if there is one. NaN stays."""
+    return x if LIMIT is None else tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def near_inverse(x: tl.tensor) -> tl.tensor:
     """1 / x to within its last bit, or 0 past 2**126. On NVIDIA it is one instruction, where a division is five."""
     if is_cuda():

@@ -20,7 +20,7 @@ from interfuse.backends.triton.codes import own_scale_strides
 from interfuse.backends.triton.dequantize import decode_tile
 from interfuse.backends.triton.launch import cdiv, launcher, next_power_of_2
 from interfuse.backends.triton.matvec import matvec_launcher
-from interfuse.backends.triton.tiles import locate, own_strides, store, take_turn
+from interfuse.backends.triton.tiles import locate, own_strides, saturated, store, take_turn
 from interfuse.formats import FORMATS
 
 ROWS, STEP = tl.constexpr(64), tl.constexpr(128)  # of the weight, in a tile
@@ -31,7 +31,8 @@ COLUMNS = tl.constexpr(1024)  # whose shares one program adds
 def decoding_linear_kernel(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, shares: tl.tensor,
     x_strides: tl.tuple, weight_strides: tl.tuple, scale_strides: tl.tuple, count: tl.tensor, width: tl.tensor,
-    splits: tl.tensor, FORMAT: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    splits: tl.tensor, FORMAT: tl.constexpr, LIMIT: tl.constexpr, DEPTH: tl.constexpr, TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """shares[token, split] = x[token] @ weight.T over one split of the depth."""
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
@@ -46,9 +47,7 @@ def decoding_linear_kernel(
             weight, scales, tensor_scale, weight_strides, scale_strides, (row,), row, row < width, step * STEP,
             FORMAT, DEPTH, ROWS, STEP,
         )  # fmt: skip
-        if slab.dtype == tl.float16:  # a code may have been rounded up past its range
-            rows = tl.clamp(rows, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
-        sums = tl.dot(rows.to(slab.dtype), slab.T, sums)
+        sums = tl.dot(saturated(rows, LIMIT).to(slab.dtype), slab.T, sums)
     where = shares + (token[None, :].to(tl.int64) * splits + split) * width + row
     tl.store(where, sums, (row < width) & (token[None, :] < count))
 
@@ -92,6 +91,7 @@ def plan(
         x_strides=own_strides(tokens), weight_strides=own_strides(codes),
         scale_strides=own_scale_strides(scales, coding),
         count=count, width=width, splits=splits, FORMAT=coding, DEPTH=depth, TOKENS=block, STAGES=stages,
+        LIMIT=torch.finfo(x.dtype).max if x.dtype == torch.float16 else None,  # a code may have been rounded up past it
     )  # fmt: skip
     add = launcher(
         shares_kernel, count * cdiv(width, COLUMNS.value), device, {"num_warps": 4},
