@@ -1,7 +1,9 @@
 """What is particular to the CPU back end. The op tests cover its arithmetic."""
 
 import ctypes
+import dataclasses
 import gc
+import itertools
 import json
 import mmap
 import os
@@ -114,6 +116,18 @@ def test_every_fp8_weight_meets_any_activation(tokens, size):
     weight = fuse.Quantized("fp8", (254, 254), BF16, codes.diag(), torch.ones(254, 1))
     out = fuse.linear(torch.full((tokens, 254), size, dtype=BF16), weight)
     assert (out.double() == codes.view(torch.float8_e4m3fn).double() * size).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 7, 30])
+@pytest.mark.parametrize("format", ["fp8", "fp8_block"])
+def test_a_nan_code_makes_its_row_nan_and_no_other(tokens, format):
+    """Both NaN codes, each alone in a weight, at the ends of a vector, of a row and of the weight."""
+    x, clean = randn(tokens, 203, dtype=BF16), fuse.quantize(randn(71, 203, dtype=BF16), format)
+    x[:, 0] = 0  # which does not cancel it
+    for code, (row, column) in itertools.product((0x7F, 0xFF), ((0, 0), (17, 31), (40, 130), (70, 202))):
+        weight, expected = dataclasses.replace(clean, codes=clean.codes.clone()), fuse.linear(x, clean)
+        weight.codes[row, column], expected[:, row] = code, torch.nan
+        torch.testing.assert_close(fuse.linear(x, weight), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -5,6 +5,7 @@ so weights are stored in plain rows on every CPU.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,15 +20,19 @@ from interfuse.backends.cpu.vectors import (
     I16,
     I32,
     Value,
+    Variable,
     builder,
     constant,
+    fence,
     fma,
     instruction,
+    intrinsic,
     join,
     minimum,
     vector_type,
 )
 
+SHIFTED_CODES = 32  # that `_shifted_e4m3` takes
 SHIFTED_EXPONENT = -120  # of what `_shifted_e4m3` multiplies by
 UNSIGNED_OFFSET = 128  # VNNI multiplies unsigned bytes by signed ones, so this is added to the weights
 
@@ -121,13 +126,27 @@ class Dot(NamedTuple):
 
 
 def _shifted_e4m3(codes: Value) -> Value:
-    """32 codes moved into the low exponents of fp32, so divided by 2**120. On Zen 3, fp16 takes 60% longer.
+    """Codes moved into the low exponents of fp32, so divided by 2**120. On Zen 3, fp16 takes 60% longer.
 
-    The two NaN codes come out as 480 and -480.
+    The two NaN codes come out as 480 and -480, so a `NanWatch` must see them too.
     """
     even = instruction("llvm.x86.avx2.pmadd.ub.sw", vector_type(I16, 16), constant([16, 0] * 16, I8).ir, codes.ir)
     pairs = [half.view(I32) for half in (even, codes.view(I16) >> 4)]
     return (join(*(pair << 16 for pair in pairs), *pairs) & -0x78100000).view(F32)
+
+
+class NanWatch:
+    """Whether any code that it has seen is NaN. With the sign bit set, that is the largest byte."""
+
+    def __init__(self) -> None:
+        self.largest = Variable(constant(0, I8, SHIFTED_CODES))
+
+    def see(self, codes: Value) -> None:
+        self.largest.set(intrinsic("umax", self.largest, codes | -0x80))
+        fence(self.largest)  # or LLVM would keep the codes until the end of the loop
+
+    def found(self) -> Value:
+        return self.largest.fold(partial(intrinsic, "umax")).equals(-1)
 
 
 def choose_dot(target: Target, x: torch.dtype, weight: torch.dtype, packs: bool, full_range: bool) -> Dot:

@@ -117,8 +117,9 @@ def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool
         tile = Tile(Fixed(6), Fixed(target.registers // 8 * target.lanes))
         return Settings(tile, 16 // weight.element_size(), 192, 8192 // dot.factor.itemsize)
     count = tokens if tokens <= 2 else 4
-    rows = {1: 3, 2: 3, 4: 2} if by_block else {1: 5, 2: 4, 4: 3}  # block scales need a second set of sums
-    lanes = SCALE_BLOCK if by_block and count == 1 else max(dot.columns, LINE // weight.element_size())
+    crowded = by_block or dot.shifts_codes  # block scales need a second set of sums, and decoding needs registers
+    rows = {1: 3, 2: 3, 4: 2} if crowded else {1: 5, 2: 4, 4: 3}
+    lanes = SCALE_BLOCK if by_block else max(dot.columns, LINE // weight.element_size())
     tile = Tile(Fixed(count), Fixed(rows[count] + (count == 4 and target.registers > 16)))
     return Settings(tile, lanes, 4096 // count, weight.shape[-1])
 

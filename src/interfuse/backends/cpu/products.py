@@ -1,18 +1,21 @@
 """The two inner loops of the matmul. Each adds the products of a block of a weight with every token to their sums."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from interfuse.backends.cpu.dots import Dot
+from interfuse.backends.cpu.dots import SHIFTED_CODES, Dot, NanWatch
 from interfuse.backends.cpu.memory import LINE, Row, Span, Width
 from interfuse.backends.cpu.operands import Operand
 from interfuse.backends.cpu.vectors import (
+    F32,
     I32,
     Value,
     Variable,
     constant,
+    fence,
     fma,
     join,
     loop,
@@ -25,7 +28,8 @@ from interfuse.backends.cpu.vectors import (
 from interfuse.formats import FORMATS
 
 SCALE_BLOCK = FORMATS["fp8_block"].block
-AHEAD_BYTES = 384
+AHEAD_BYTES = 384  # of the prefetch in each row
+CODES_AHEAD = 1280  # the same for shifted FP8, which has fewer rows in flight
 
 
 class Tile(NamedTuple):
@@ -52,12 +56,13 @@ def _lane_sums(vectors: list[Value]) -> list[Value]:
     fours = vectors + vectors[-1:] * (-len(vectors) % 4)
     for step in (1, 2):
         fours = [low + high for low, high in zip_quads(fours, step)]
-    while (half := fours[0].lanes // 2) >= 4:
-        fours = [four[:half] + four[half:] for four in fours]
+    fours = [four.halved(4) for four in fours]
     return [fours[number // 4][number % 4] for number in range(len(vectors))]
 
 
 def _add_span(dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span) -> None:
+    for weight in weights:
+        weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
     for piece in dot.pieces(span):
         rows = list(range(len(weights)))  # the side with fewer registers is the one that is held in them
         for group in [[row] for row in rows] if len(xs) == 1 else [rows]:
@@ -69,8 +74,38 @@ def _add_span(dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list
                         own[row].set(dot.accumulate(own[row], columns[part : part + dot.lanes], factors))
 
 
-def _zeros(dot: Dot, tokens: int, count: int) -> list[list[Variable]]:
-    return [[Variable(constant(0, *dot.sums)) for _ in range(count)] for _ in range(tokens)]
+def _add_codes(
+    dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span, nans: NanWatch
+) -> None:
+    """The same for FP8 that is shifted. The order is strict, or LLVM would mix the rows and run out of registers."""
+    for number, piece in enumerate(dot.pieces(span)):
+        for row, weight in enumerate(weights):
+            if (row + number) % (LINE // dot.columns) == 0:  # in turns, since a burst would stall the arithmetic
+                weight.moved(CODES_AHEAD).prefetch(piece)
+            codes = weight.load_stored(piece)
+            nans.see(codes)
+            columns = dot.factors(codes, weight.dtype, piece.ways)
+            for part in range(0, dot.columns, dot.lanes):
+                for x, own in zip(xs, sums, strict=True):
+                    factors = x.load_stored(Span(piece.start + part, dot.lanes))
+                    own[row].set(fma(columns[part : part + dot.lanes], factors, own[row]))
+                fence(*(own[row] for own in sums))
+
+
+def _zeros(element: Any, lanes: int, tokens: int, count: int) -> list[list[Variable]]:
+    """Negative ones, which LLVM knows that it need not add."""
+    return [[Variable(constant(-0.0, element, lanes)) for _ in range(count)] for _ in range(tokens)]
+
+
+def _restore_nans(block: Block) -> None:
+    """Reads the block again, for the rows that hold a NaN code."""
+    for row in loop(0, block.rows):
+        nans = NanWatch()
+        for span in block.depth._replace(lanes=SHIFTED_CODES, ragged=True).spans():
+            nans.see(block.weight(row).load_stored(span))
+        with when(nans.found()):
+            for token in loop(0, block.tokens):
+                block.sums.at(token)[row] = constant(math.nan, F32)
 
 
 def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
@@ -79,22 +114,31 @@ def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
     A tile's rows lie far apart, since several streams draw more from memory than one does.
     """
     apart = (block.rows + tile.rows - 1) // tile.rows | 1  # odd, or they would compete for the same sets of the L1
+    nans = NanWatch() if dot.shifts_codes else None  # one for all rows, since registers are scarce
+    element, lanes = dot.sums
+    if dot.shifts_codes and tile.tokens == 1:  # two registers of sums for a row, or each FMA would wait for the last
+        dot = dot._replace(lanes=2 * dot.lanes, parts=dot.parts // 2)
     for first in loop(0, apart):
         rows = [first + number * apart for number in range(tile.rows)]
         weights, scales = [block.weight(row) for row in rows], block.scales and [block.scales(row) for row in rows]
         for token in loop(0, block.tokens, tile.tokens):
-            xs, sums = [block.x(token + number) for number in range(tile.tokens)], _zeros(dot, *tile)
+            xs = [block.x(token + number) for number in range(tile.tokens)]
+            sums = _zeros(element, lanes if scales else dot.sums[1], *tile)
             for span in block.depth.spans():
-                for weight in weights:
-                    weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
-                unscaled = _zeros(dot, *tile) if scales else sums
-                _add_span(dot, unscaled, xs, weights, span)
+                unscaled = _zeros(*dot.sums, *tile) if scales else sums
+                if nans is None:
+                    _add_span(dot, unscaled, xs, weights, span)
+                else:
+                    _add_codes(dot, unscaled, xs, weights, span, nans)
                 for number, blocks in enumerate(scales or ()):
                     for own, part in zip(sums, unscaled, strict=True):
-                        own[number].set(fma(part[number], blocks[span.start // SCALE_BLOCK], own[number]))
-            for number, found in enumerate(_lane_sums([total for own in sums for total in own])):
+                        own[number].set(fma(part[number].halved(lanes), blocks[span.start // SCALE_BLOCK], own[number]))
+            for number, found in enumerate(_lane_sums([total.halved(lanes) for own in sums for total in own])):
                 totals, row = block.sums.at(token + number // tile.rows), rows[number % tile.rows]
                 totals[row] = totals[row] + found
+    if nans:
+        with when(nans.found()):
+            _restore_nans(block)
 
 
 def _pack(block: Block, dot: Dot, top: Value, rows: int, panel: Row) -> None:
@@ -114,7 +158,7 @@ def _pack(block: Block, dot: Dot, top: Value, rows: int, panel: Row) -> None:
 def _add_panel(block: Block, dot: Dot, panel: Row, words: Value, tokens: list[Value], top: Value, rows: int) -> None:
     lanes = dot.sums[1]
     xs, firsts = [Row(block.x(token).pointer, torch.int32) for token in tokens], range(0, rows, lanes)
-    sums = _zeros(dot, len(tokens), len(firsts))
+    sums = _zeros(*dot.sums, len(tokens), len(firsts))
     for start in loop(0, words, 4):
         for word in (start + number for number in range(4)):
             weights = [panel.load(Span(word * rows + first, lanes)).view(dot.element) for first in firsts]

@@ -130,10 +130,14 @@ class Value:
         single = builder().insert_element(ir.VectorType(self.element, 1)(None), self.ir, I32(0))
         return Value(single)[[0] * lanes]
 
+    def halved(self, lanes: int, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+        """Its two halves combined, until that many lanes are left."""
+        half = self.lanes // 2
+        return combine(self[:half], self[half:]).halved(lanes, combine) if half >= lanes else self
+
     def fold(self, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
         """All lanes combined into one number."""
-        half = self.lanes // 2
-        return combine(self[:half], self[half:]).fold(combine) if half else self[0]
+        return self.halved(1, combine)[0]
 
 
 class Variable(Value):
@@ -253,6 +257,14 @@ def call(address: Value, *arguments: Any) -> Value:
     """A function of integers, by its address."""
     kind = ir.FunctionType(I64, [I64] * len(arguments))
     return Value(builder().call(builder().inttoptr(address.ir, kind.as_pointer()), [a.ir for a in _alike(*arguments)]))
+
+
+def fence(*vectors: Value) -> None:
+    """Has LLVM finish these vectors here, in AVX2's registers, and move no load past them. It emits nothing."""
+    size = 256 // bits_of(vectors[0].element)
+    held = [vector[first : first + size].ir for vector in vectors for first in range(0, vector.lanes, size)]
+    kind = ir.FunctionType(ir.VoidType(), [register.type for register in held])
+    builder().asm(kind, "", "x," * len(held) + "~{memory}", held, side_effect=True)
 
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
