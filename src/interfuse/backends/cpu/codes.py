@@ -186,7 +186,7 @@ def plan_store(
     if format is None:
         return Store(out)
     if scales is not None and STORES[format].swizzled:  # its padding
-        program.add(_zero_kernel, 0, out=operand(scales.view(-1)), size=scales.numel())
+        program.add(_zero_kernel, scales.numel(), out=operand(scales.view(-1)), size=scales.numel())
     values, factors = (program.temporary(size, private=True) for size in (width + 128, width // GROUP + 2 * SCALE_RUN))
     parts = by_token or operand(scales), operand(tensor_scale), operand(values), operand(factors)
     return Store(out, format, dtype, Width.of(width, GROUP), *parts)

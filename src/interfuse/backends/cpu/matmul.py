@@ -167,7 +167,7 @@ def _add_run(program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Any
         staged = operand(program.temporary(batches, tokens, -(-depth // lanes) * lanes, dtype=dot.factor))
         corrections = operand(program.temporary(batches, tokens, 1, dtype=sum_type))
         program.add(
-            stage_kernel, 0, x=operand(x), staged=staged, corrections=corrections, sizes=(batches, tokens),
+            stage_kernel, x.numel(), x=operand(x), staged=staged, corrections=corrections, sizes=(batches, tokens),
             depth=Width.of(depth, lanes, dot.ways), dot=dot,
         )  # fmt: skip
         spare = 2 * tile.rows + RESULT_LANES  # for the sums of a tile that reaches past the last row

@@ -28,6 +28,7 @@ from interfuse.backends.cpu.vectors import F32, I32, Value
 
 PARALLEL_WORK = 1 << 15  # elements, below which waking the other threads costs more than it saves
 POOLED_WORK = 1 << 20  # the same for Python's threads
+SOLO_WORK = 1 << 14  # below which a step is left to one thread, so that a run of such steps needs no barriers
 KEPT_WORKSPACE = 32 << 20  # bytes that a Python thread keeps between calls
 
 _SHARED, _PRIVATE = 0, -1  # slots; the call's tensors have those from 1
@@ -65,7 +66,7 @@ class _Word(Enum):
 class Program:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.steps: list[tuple[int, array[int]]] = []
+        self.steps: list[tuple[int, array[int], bool]] = []
         self.places: dict[Any, tuple[int, int]] = {}  # each stand-in's storage: its slot, and its offset there
         self.bytes = {_SHARED: LINE, _PRIVATE: 0}  # of the temporaries in scope
         self.peak = dict(self.bytes)
@@ -120,7 +121,7 @@ class Program:
         """
         words = array("q")
         signature = tuple([(name, self._flatten(argument, words)) for name, argument in arguments.items()])
-        self.steps.append((_compiled(kernel, signature, self.target), words))
+        self.steps.append((_compiled(kernel, signature, self.target), words, work < SOLO_WORK))
         self.work += work
 
     def _flatten(self, argument: Any, words: "array[int]") -> Any:
@@ -141,7 +142,7 @@ class Program:
     def kernel(self) -> Kernel:
         runtime, explain, steps = threads.openmp(), self.explain, self.steps
         alone, together, calls = threads.launcher(self.target, runtime)
-        table = array("q", [word for code, words in steps for word in (code, words.buffer_info()[0])])
+        table = array("q", [word for code, words, solo in steps for word in (code, words.buffer_info()[0], solo)])
         shared, private = (max(self.bytes[slot], self.peak[slot]) for slot in (_SHARED, _PRIVATE))
         parallel = self.work >= (POOLED_WORK if runtime is None else PARALLEL_WORK)
         fixed = table.buffer_info()[0], len(steps), shared, private, calls.buffer_info()[0]

@@ -1,4 +1,4 @@
-"""Running a program's steps on torch's threads, with a barrier after each."""
+"""Running a program's steps on torch's threads, with barriers between them."""
 
 import ctypes
 from array import array
@@ -13,11 +13,13 @@ import torch
 from interfuse.backends.cpu.compiler import compile_function
 from interfuse.backends.cpu.memory import Row, pointer_to
 from interfuse.backends.cpu.targets import Target
-from interfuse.backends.cpu.vectors import I32, I64, Value, Variable, call, constant, loop, when
+from interfuse.backends.cpu.vectors import I32, I64, Value, Variable, call, constant, loop, when, where
 
-# A call is these words and then the addresses of its tensors. A step is two words: its code and its arguments.
+# A call is these words and then the addresses of its tensors.
+# A step is its code, its arguments, and whether the first thread does all of it.
 # The workspace is the shared bytes, whose first word says that a step failed, and then each thread's private ones.
 THREAD, TEAM, STEPS, STEP_COUNT, SHARED_BYTES, PRIVATE_BYTES, OPENMP, WORKSPACE = range(8)
+STEP_WORDS = 3
 ASK_OPENMP = -1  # in place of a thread's number
 _OPENMP_CALLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
 
@@ -27,21 +29,25 @@ def words_at(address: Value) -> Row:
 
 
 def _work(address: Value) -> None:
-    """One thread's part. A step that fails does so on every thread, so none is left at a barrier."""
+    """One thread's part. After a failure it skips the steps but not the barriers, so no other is left at one."""
     record = words_at(address)
     steps, openmp, in_team = words_at(record[STEPS]), words_at(record[OPENMP]), record[THREAD].equals(ASK_OPENMP)
-    thread, team, failed = Variable(record[THREAD]), Variable(record[TEAM]), Variable(constant(0))
+    thread, team, failed = Variable(record[THREAD]), Variable(record[TEAM]), words_at(record[WORKSPACE])
     with when(in_team):
         thread.set(call(openmp[0]).to(I32).to(I64))
         team.set(call(openmp[1]).to(I32).to(I64))
     private = record[WORKSPACE] + record[SHARED_BYTES] + thread * record[PRIVATE_BYTES]
-    for step in loop(0, record[STEP_COUNT]):
-        with when(failed.equals(0)):
-            with when(in_team & (step > 0)):
-                call(openmp[2])
-            failed.set(call(steps[2 * step], steps[2 * step + 1], address + 8 * WORKSPACE, private, thread, team))
-    with when(thread.equals(0)):
-        words_at(record[WORKSPACE])[0] = failed
+    with when(thread.equals(0)):  # the others do not look until they have passed a barrier
+        failed[0] = constant(0)
+    for number in loop(0, record[STEP_COUNT]):
+        step = steps.onward(STEP_WORDS * number)
+        solo = step[2] > 0
+        with when(in_team & (number > 0)), when(~solo | step[2 - STEP_WORDS].equals(0)):
+            call(openmp[2])
+        with when((~solo | thread.equals(0)) & (number.equals(0) | failed[0].equals(0))):
+            result = call(step[0], step[1], address + 8 * WORKSPACE, private, thread, where(solo, 1, team))
+            with when(result > 0):
+                failed[0] = result
 
 
 @cache
@@ -62,7 +68,7 @@ def _run_in_pool(work: Callable[[bytes], None], record: bytes, team: int) -> Non
     first, steps = words[STEPS], words[STEP_COUNT]
 
     def part(thread: int, step: int) -> bytes:
-        words[THREAD], words[STEPS], words[STEP_COUNT] = thread, first + 16 * step, 1
+        words[THREAD], words[STEPS], words[STEP_COUNT] = thread, first + 8 * STEP_WORDS * step, 1
         return words.tobytes()
 
     for step in range(steps):
