@@ -61,13 +61,12 @@ def _lane_sums(vectors: list[Value]) -> list[Value]:
 
 
 def _add_span(dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span) -> None:
-    for weight in weights:
-        weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
+    parts = range(0, dot.columns, dot.lanes)[:: -1 if dot.shifts_codes else 1]  # the last codes are ready first
     for piece in dot.pieces(span):
         rows = list(range(len(weights)))  # the side with fewer registers is the one that is held in them
         for group in [[row] for row in rows] if len(xs) == 1 else [rows]:
             loaded = {row: dot.load(weights[row], piece) for row in group}
-            for part in range(0, dot.columns, dot.lanes):
+            for part in parts:
                 for x, own in zip(xs, sums, strict=True):
                     factors = x.load_stored(Span(piece.start + part, dot.lanes))
                     for row, columns in loaded.items():
@@ -82,14 +81,10 @@ def _add_codes(
         for row, weight in enumerate(weights):
             if (row + number) % (LINE // dot.columns) == 0:  # in turns, since a burst would stall the arithmetic
                 weight.moved(CODES_AHEAD).prefetch(piece)
-            codes = weight.load_stored(piece)
+            _add_span(dot, [[own[row]] for own in sums], xs, [weight], piece)
+            codes = weight.load_stored(piece)  # which is still in its register
+            fence(*(own[row] for own in sums))
             nans.see(codes)
-            columns = dot.factors(codes, weight.dtype, piece.ways)
-            for part in range(0, dot.columns, dot.lanes):
-                for x, own in zip(xs, sums, strict=True):
-                    factors = x.load_stored(Span(piece.start + part, dot.lanes))
-                    own[row].set(fma(columns[part : part + dot.lanes], factors, own[row]))
-                fence(*(own[row] for own in sums))
 
 
 def _zeros(element: Any, lanes: int, tokens: int, count: int) -> list[list[Variable]]:
@@ -127,6 +122,8 @@ def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
             for span in block.depth.spans():
                 unscaled = _zeros(*dot.sums, *tile) if scales else sums
                 if nans is None:
+                    for weight in weights:
+                        weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
                     _add_span(dot, unscaled, xs, weights, span)
                 else:
                     _add_codes(dot, unscaled, xs, weights, span, nans)
