@@ -62,15 +62,20 @@ def _lane_sums(vectors: list[Value]) -> list[Value]:
 
 def _add_span(dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span) -> None:
     parts = range(0, dot.columns, dot.lanes)[:: -1 if dot.shifts_codes else 1]  # the last codes are ready first
+    # Four tokens' sums fill AVX2's registers, so a weight is read again for each part rather than spilled.
+    crowded = len(xs) > 2 and dot.sums[1] == 8 and weights[0].dtype in (torch.bfloat16, torch.int8)
     for piece in dot.pieces(span):
         rows = list(range(len(weights)))  # the side with fewer registers is the one that is held in them
         for group in [[row] for row in rows] if len(xs) == 1 else [rows]:
-            loaded = {row: dot.load(weights[row], piece) for row in group}
             for part in parts:
+                if crowded or part == parts[0]:
+                    loaded = {row: dot.load(weights[row], piece) for row in group}
                 for x, own in zip(xs, sums, strict=True):
                     factors = x.load_stored(Span(piece.start + part, dot.lanes))
                     for row, columns in loaded.items():
                         own[row].set(dot.accumulate(own[row], columns[part : part + dot.lanes], factors))
+                if crowded:
+                    fence(*(total for own in sums for total in own))
 
 
 def _add_codes(
