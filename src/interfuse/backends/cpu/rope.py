@@ -1,6 +1,6 @@
 """RMSNorm and rotary embedding. A few tokens' rows of the table are widened once, and serve all of their heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -114,10 +114,22 @@ def rope_kernel(
             for index, (entry, wide) in enumerate(zip(entries, _parts(wide_table, place, 4), strict=True)):
                 wide.store(span.whole, entry * wide_weight.at(0, index % 2).load(span.whole) if folds else entry)
 
-    def turn_group(batch: Value, first: Value, number: Any, size: Value, next_group: tuple[Any, Any]) -> None:
+    def following(first: Value, number: Value) -> tuple[Value, Value]:
+        more = number + 1 < heads
+        return first + where(more, 0, run), where(more, number + 1, 0)
+
+    def to_prefetch(tensor: Operand, batch: Value, first: Value, number: Any, size: Value) -> Callable[[Value], Row]:
+        """The next group's rows. Of runs, half of each of the next two in turns: two streams draw more from memory."""
+        if run is None:
+            return tensor.along(2, batch, first + 1, 0).at
+        token, own = following(first, number)
+        soon, late = tensor.along(1, batch, token + size // 2, own), tensor.along(1, batch, *following(token, own))
+        return lambda index: soon._replace(pointer=where((index & 1) > 0, late.pointer, soon.pointer)).at(index // 2)
+
+    def turn_group(batch: Value, first: Value, number: Any, size: Value) -> None:
         axis = 2 if run is None else 1
         xs, outs = x.along(axis, batch, first, number), out.along(axis, batch, first, number)
-        coming, coming_out = x.along(axis, batch, *next_group), out.along(axis, batch, *next_group)
+        coming, coming_out = (to_prefetch(tensor, batch, first, number, size) for tensor in (x, out))
         if norm is not None:  # all of them first, so that no head waits for its square root
             squares, total = inverses.at(), Variable(constant(0, F32))
             for index in loop(0, size):
@@ -129,8 +141,8 @@ def rope_kernel(
                 squares.store(Span(index, 8), inverse_deviation(mean / head.dim, eps))
         for index in loop(0, size):
             token, own_head, place = (first, index, 0) if run is None else (first + index, number, index)
-            coming.at(index).prefetch(Span(0, reach), 2)
-            coming_out.at(index).prefetch(Span(early, reach - early), 2)
+            coming(index).prefetch(Span(0, reach), 2)
+            coming_out(index).prefetch(Span(early, reach - early), 2)
             if table_per_head:
                 widen_table(batch, token, own_head, place)
             weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, 0 if folds else own_head)
@@ -145,11 +157,10 @@ def rope_kernel(
                 for index in loop(0, count):
                     widen_table(batch, first + index, 0, index)
             if run is None:
-                turn_group(batch, first, 0, heads, (first + 1, 0))
+                turn_group(batch, first, 0, heads)
             else:
                 for number in loop(0, heads):
-                    more = number + 1 < heads
-                    turn_group(batch, first, number, count, (first + where(more, 0, run), where(more, number + 1, 0)))
+                    turn_group(batch, first, number, count)
 
 
 def add_steps(
