@@ -38,7 +38,8 @@ def mla_projection(
     if not isinstance(table, RopeTable) or table.operands[0] is None:
         raise TypeError(f"table must be a RopeTable of cosines and sines, got {table!r:.60}")
     q, k = _OP.run((x, positions, table.cos, table.sin, *weights, *scales, None, None), (format, eps))
-    return q, k, k.narrow(2, 0, weights[3].shape[1])  # type: ignore[union-attr]
+    # Not `narrow`, which passes through torch's dispatcher three times: 1% of a token's time on a CPU.
+    return q, k, k.as_strided((x.shape[0], 1, weights[3].shape[1]), k.stride())  # type: ignore[union-attr]
 
 
 def project_in_stages(
