@@ -12,6 +12,7 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -23,13 +24,14 @@ from oracle import DTYPES, assert_rounded, guarded, randn
 import interfuse as fuse
 from interfuse import backends
 from interfuse.adapters import llama, samples
+from interfuse.bench import mla
 from interfuse.dispatch import Op, Output, RecordedOp
 
 if reason := backends.why_unavailable("cpu", torch.device("cpu")):
     pytest.skip(reason, allow_module_level=True)
 
 from interfuse.backends import cpu
-from interfuse.backends.cpu import compiler, matmul, program, selfcheck, targets, threads
+from interfuse.backends.cpu import compiler, matmul, pages, program, selfcheck, targets, threads
 from interfuse.backends.cpu.targets import PROVEN, TARGETS
 
 BF16 = torch.bfloat16
@@ -178,6 +180,20 @@ def test_nothing_past_a_tensor_is_read(dtype, format):
     assert_rounded(fuse.rms_rope(x, None, table, scale, None)[0], expected)
 
 
+@pytest.mark.skipif(not 0 < pages.huge_page_bytes() <= 2**21, reason="needs huge pages")
+def test_only_a_weights_own_pages_are_made_huge(monkeypatch):
+    asked, page, madvise = [], pages.huge_page_bytes(), ctypes.CDLL(None).madvise
+    library = SimpleNamespace(madvise=lambda *call: (asked.append((call[0].value, call[1].value)), madvise(*call)))
+    monkeypatch.setattr(pages, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: library}))
+    memory = torch.arange(4 * page // 8).view(torch.uint8)
+    first, before = -memory.data_ptr() % page, memory.clone()
+    for part in (memory[first + 1 : first + 2 * page - 1], memory[::2], memory.to("meta"), memory[:0]):
+        pages.move_to_huge_pages(part)
+    assert not asked
+    pages.move_to_huge_pages(memory[first + 1 : first + 3 * page - 1])
+    assert asked == [(memory.data_ptr() + first + page, page)] and torch.equal(memory, before)
+
+
 def large_call():
     x, weight, rows = randn(40, 512, dtype=BF16), randn(1024, 512, dtype=BF16), torch.randint(3, (40,))
     stages = {"activation": "swiglu", "residual": x, "gate": randn(3, 512), "rows": rows}
@@ -207,6 +223,25 @@ def test_any_number_of_threads(has_openmp, thread_count, monkeypatch):
             call(rows=torch.arange(40) // 13, out=out)
         assert not out.any()
     assert teams == [2, 2, 5, 5] and torch.get_num_threads() == 5
+
+
+@pytest.mark.usefixtures("fresh_plans")
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_small_steps_between_shared_ones(has_openmp, thread_count, monkeypatch):
+    """One token's norms and RoPE are left to one thread, which alone sees a bad position."""
+    if not has_openmp:
+        monkeypatch.setattr(threads, "openmp", lambda: None)
+        monkeypatch.setattr(program, "POOLED_WORK", program.PARALLEL_WORK)
+    module, table = mla.projection(mla.draw(mla.Sizes(512, 384, 256, 4, 128, 16), "int8")), fuse.RopeTable.build(9, 16)
+    xs, position = randn(4, 1, 512, dtype=BF16), torch.tensor([8])
+    thread_count(1)
+    expected = [module(x, position, table) for x in xs]
+    for count in (2, 3):
+        thread_count(count)
+        with pytest.raises(IndexError, match="positions must lie"):
+            module(xs[0], position + 1, table)
+        for x, want in zip(xs, expected, strict=True):
+            assert all(map(torch.equal, module(x, position, table), want))
 
 
 def test_several_python_threads(thread_count):

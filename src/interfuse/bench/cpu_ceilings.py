@@ -6,6 +6,7 @@ from importlib import import_module
 
 import torch
 
+from interfuse.backends.cpu.pages import move_to_huge_pages
 from interfuse.bench.timing import Call
 from interfuse.bench.turns import interleaved_times
 
@@ -17,6 +18,8 @@ def ceilings(size: int, copies: int, flops: int) -> dict[str, Sequence[Call]]:
     """Reading `size` bytes, in whichever pattern is fastest here, and doing `flops` in fp32 with no memory at all."""
     kernels = import_module("interfuse.backends.cpu.ceilings")
     buffers = [torch.ones(size, dtype=torch.uint8) for _ in range(copies)]
+    for buffer in buffers:  # as the weights are
+        move_to_huge_pages(buffer)
     plans = {str(pattern): kernels.plan_read(buffers[0], *pattern) for pattern in READ_PATTERNS}
     reads = {name: [partial(read, (b,), (b.data_ptr(),)) for b in buffers] for name, read in plans.items()}
     times = interleaved_times(reads)

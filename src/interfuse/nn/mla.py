@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from interfuse.backends.cpu.pages import move_to_huge_pages
 from interfuse.nn.linear import Linear
 from interfuse.ops import activation
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype
@@ -50,6 +51,8 @@ class MLAProjection(nn.Module):
             raise TypeError("qkv_a and q_b must both be plain, or both in one format")
         self.w_kc, self.q_norm, self.kv_norm = map(_frozen, (w_kc, q_norm, kv_norm))
         self.eps = eps
+        for weight in self.parameters():
+            move_to_huge_pages(weight)
 
     @classmethod
     def from_state_dict(
