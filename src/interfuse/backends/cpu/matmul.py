@@ -7,8 +7,8 @@ from torch import Tensor
 
 from interfuse.backends.cpu.codes import E4M3_IN_HALF, power_of_two
 from interfuse.backends.cpu.dots import SHIFTED_EXPONENT, UNSIGNED_OFFSET, Dot, choose_dot
-from interfuse.backends.cpu.memory import LINE, Fixed, Row, Span, Width
-from interfuse.backends.cpu.operands import Operand, Thread, operand
+from interfuse.backends.cpu.memory import LINE, Fixed, Row, Span, Width, cheapest_ways
+from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
 from interfuse.backends.cpu.products import SCALE_BLOCK, Block, Tile, add_directly, add_packed
 from interfuse.backends.cpu.program import Program
 from interfuse.backends.cpu.targets import PROVEN, Target, host_features
@@ -37,12 +37,14 @@ def stage_kernel(
 ) -> None:
     """Copies x as the factors that it is multiplied as, padded with zeros, and finds how to correct its sums."""
     for at, _ in thread.tokens(sizes):
-        row, boost, found = x.at(*at), None, Variable(constant(0, I32, depth.lanes))
+        row, boost = x.at(*at), None
         if dot.shifts_codes:  # they are tiny, so x is made as large as it can be
-            for span in depth.spans():
-                found.set(maximum(found, abs(row.load(span)).view(I32)))
-            exponent = 126 - minimum(maximum((found.fold(maximum) >> 23) - 127, 0), 127)
+            peak = Variable(constant(0, I32, LANES))
+            for span in depth._replace(lanes=LANES, ways=cheapest_ways(x.dtype)).spans():
+                peak.set(maximum(peak, abs(row.load(span)).view(I32)))
+            exponent = 126 - minimum(maximum((peak.fold(maximum) >> 23) - 127, 0), 127)
             boost, corrections.at(*at)[0] = power_of_two(exponent), power_of_two(-SHIFTED_EXPONENT - exponent)
+        found = Variable(constant(0, I32, depth.lanes))
         for span in depth.spans():
             factors = join(*(dot.load(row, piece) for piece in dot.pieces(span)))
             staged.at(*at).store_stored(span._replace(count=None), factors if boost is None else factors * boost)
@@ -118,7 +120,7 @@ def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool
         return Settings(tile, 16 // weight.element_size(), 192, 8192 // dot.factor.itemsize)
     count = tokens if tokens <= 2 else 4
     crowded = by_block or dot.shifts_codes  # block scales need a second set of sums, and decoding needs registers
-    rows = {1: 3, 2: 3, 4: 2} if crowded else {1: 5, 2: 4, 4: 3}
+    rows = {1: 4, 2: 3, 4: 2} if crowded else {1: 5, 2: 4, 4: 3}
     lanes = SCALE_BLOCK if by_block else max(dot.columns, LINE // weight.element_size())
     tile = Tile(Fixed(count), Fixed(rows[count] + (count == 4 and target.registers > 16)))
     return Settings(tile, lanes, 4096 // count, weight.shape[-1])
