@@ -96,7 +96,7 @@ def test_report_of_a_pipeline():
     report = fuse.accelerate(pipeline)
     assert len(report.fused) == 14 and report.skipped == {"vae": "there is no adapter for Conv2d"}
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
-    assert lines[0] == "Fused 13 modules" and "2 x transformer.transformer_blocks.*.attn QK norm + RoPE" in lines
+    assert lines[0] == "Fused 14 modules" and "2 x transformer.transformer_blocks.*.attn QK norm + RoPE" in lines
 
 
 def test_nothing_to_fuse(monkeypatch):
