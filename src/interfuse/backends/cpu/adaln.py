@@ -114,7 +114,7 @@ def adaln_kernel(
                 update, h = weighted(normalized(span), span), stream.load(span)
                 h = h + update if gate is None else fma(gates.load(span), update, h)
                 total.store(span, clamp(h, torch.finfo(x.dtype).max) if saturate else h)
-            stream, coming = total, []
+            stream, coming = total, [x_out.at(*at[:-1], at[-1] + 1)]  # so that memory is busy in the second pass
         if store is not None:
             normalized, modulated = _normalizer(stream, width, norm, eps), affine.for_token(picked, width, places)
             with store.row(at, token) as out:
