@@ -101,7 +101,7 @@ def check_storage(
 
 def _check_format(name: str, shape: Sequence[int], tensor_scale: Tensor | None) -> None:
     format = STORES[name]
-    if (tensor_scale is None) == bool(format.tensor_range):
+    if (tensor_scale is None) if format.tensor_range else (tensor_scale is not None):
         raise ValueError(f"{name} {'needs a' if format.tensor_range else 'has no'} tensor_scale")
     check_dtype("tensor_scale", tensor_scale, (torch.float32,))
     check_shape("tensor_scale", tensor_scale, (), "a scalar")

@@ -172,6 +172,21 @@ def locate_scales(
 
 
 @triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _peaks(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The bits of each block's largest magnitude. As integers NaN is the largest, so it reaches the scale."""
+    if is_cuda():  # within a thread's run, floats take half the instructions
+        runs = tl.reshape(tl.abs(x), (x.shape[0], x.shape[1], x.shape[2] // RUN, RUN))
+        return tl.max(as_bits(tl.reduce(runs, 3, larger)), 2)
+    else:
+        return tl.max(as_bits(x) & 0x7FFFFFFF, 2)
+
+
+@triton.jit
 def _inverse(scale: tl.tensor) -> tl.tensor:
     """Correctly rounded. NVIDIA's division calls a routine for sizes that no scale has, which costs registers."""
     if is_cuda():
@@ -208,6 +223,7 @@ def store_result(
     FORMAT: tl.constexpr = STORE.format
     TOKENS: tl.constexpr = tile.shape[0]
     BLOCK: tl.constexpr = tile.shape[1]
+    RUN: tl.constexpr = 128 // DTYPE.primitive_bitwidth  # values that a thread loads together
     columns = start + tl.arange(0, BLOCK)[None, :]
     mask = (columns < WIDTH) & live
     if FORMAT is None:
@@ -221,8 +237,7 @@ def store_result(
         else:
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
-            # Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale.
-            scale, inverse = block_scales(tl.max(as_bits(x) & 0x7FFFFFFF, 2), tensor_scale, FORMAT)
+            scale, inverse = block_scales(_peaks(x, min(RUN, GROUP)), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
@@ -230,7 +245,6 @@ def store_result(
 
         # A thread stores as many codes as it loaded values. With more, Triton would spread the loads, and so the sums
         # of a norm, differently from the kernel that does not quantize.
-        RUN: tl.constexpr = 128 // DTYPE.primitive_bitwidth
         if FORMAT.element == "e2m1":
             low, high = tl.split(tl.reshape(_to_e2m1(x), (TOKENS, BLOCK // 2, 2)))
             pairs = start // 2 + tl.max_contiguous(tl.arange(0, BLOCK // 2), RUN // 2)[None, :]

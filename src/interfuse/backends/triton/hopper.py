@@ -1,11 +1,10 @@
 """What the Gluon kernels share: a ring of tiles that one warp fills and the others read, and a product's way out."""
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from interfuse.backends.triton.codes import as_bits, block_scales, to_e4m3
+from interfuse.backends.triton.codes import as_bits, block_scales, larger, to_e4m3
 from interfuse.backends.triton.tiles import locate, widen
 from interfuse.formats import COARSE, STORES
 
@@ -66,15 +65,10 @@ def store_product(
     y = gl.convert_layout(y.to(DTYPE), _runs_layout(y.shape[1], 4))
     if scales is not None:
         y = widen(y)
-        scale, inverse = block_scales(as_bits(gl.reduce(gl.abs(y), 1, _larger)), None, BLOCKS)
+        scale, inverse = block_scales(as_bits(gl.reduce(gl.abs(y), 1, larger)), None, BLOCKS)
         y = gl.convert_layout(to_e4m3(y * inverse[:, None], True), _runs_layout(y.shape[1], 8))
     token = first + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     column = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
     gl.store(locate(out, strides, at + (token,), column), y, token < end)
     if scales is not None:
         gl.store(scales + token.to(gl.int64) * scale_step, rows_of(scale, y)[:, None], token < end)
-
-
-@gluon.jit
-def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return gl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
