@@ -61,6 +61,14 @@ def test_exact_and_where_the_others_cannot_serve(dtype, precision, masked, backe
     assert_rounded(out, exact(q, k, v, key_mask, 0.3), dtype, noise=max(torch.finfo(dtype).eps, 2e-6))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("pad", [(0, 1), (1, 7)])
+def test_heads_at_odd_addresses(masked, pad, device):
+    q, k, v = F.pad(randn(3, 1, 701, 3, 64, dtype=BF16).to(device), pad)[..., pad[0] : pad[0] + 64]
+    key_mask = torch.rand(1, 701, device=device) < 0.7 if masked else None
+    assert_rounded(fuse.attention(q, k, v, key_mask=key_mask), exact(q, k, v, key_mask), noise=torch.finfo(BF16).eps)
+
+
 @pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (128, BF16)])
 @pytest.mark.parametrize(("length", "keys"), [(1, 1), (70, 128), (193, 129), (5, 700)])
 def test_any_lengths_with_grouped_keys(dim, dtype, length, keys, kernel):

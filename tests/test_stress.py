@@ -100,7 +100,7 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(device):
         gc.collect()
         return _function.cache_info().currsize, torch.cuda.memory_allocated(), len(gc.get_objects())
 
-    first = footprint_after([2999, 1500, 200])  # torch's matmul, and each of our tiles
+    first = footprint_after([2999, 2048, 1500, 200])  # each of our tiles, with scales for blocks and for rows
     objects = [footprint_after(range(start, start + MAX_PLANS))[2] for start in (201, 201 + MAX_PLANS)]
     assert footprint_after([200])[:2] == first[:2]
     assert objects[1] < 1.01 * objects[0]
@@ -133,6 +133,7 @@ def test_results_hold_while_another_process_shares_the_gpu(device):
     q, codes = x[None, :8000].unflatten(2, (12, 128)), [fuse.quantize(t, "fp8") for t in (x, weight)]
     calls = [partial(fuse.linear, *codes, weight[0], residual=residual) for residual in (None, x)]
     calls += [partial(fuse.attention, q, q, q, precision=precision) for precision in ("16bit", "8bit")]
+    calls += [lambda: fuse.linear(fuse.linear(*codes, activation="gelu_tanh", quantize="fp8_coarse"), codes[1])]
     expected = [call() for call in calls]
     with subprocess.Popen([sys.executable, "-c", rival], stdout=subprocess.PIPE) as process:
         try:

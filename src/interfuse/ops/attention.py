@@ -1,5 +1,6 @@
 """Attention of every query to every key, by torch or by our kernels in 16 bits or in 8."""
 
+import math
 from typing import Any
 
 import torch
@@ -66,11 +67,19 @@ def at_any_size(
     return result if store is None else Quantized(format_of(store), tuple(result.shape), q.dtype, result, scales)
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """On a GPU, torch's attention faults on heads that do not start on 16 bytes. Inductor sees to that itself."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return x
+    is_aligned = x.stride(3) == 1 and math.gcd(x.storage_offset(), *x.stride()[:3]) * x.element_size() % 16 == 0
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
 def _exact(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> Tensor:
     group, mask = q.shape[2] // k.shape[2], None if key_mask is None else key_mask[:, None, None]
     if mask is not None and group > 1:  # torch's fused kernels do not all take both
         k, v, group = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), 1
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    q, k, v = (_aligned(x).transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=group > 1).transpose(1, 2)
     return out if mask is None else out.masked_fill_(~mask.any(-1, keepdim=True), 0)  # cuDNN leaves other values there
 
