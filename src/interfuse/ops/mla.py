@@ -48,7 +48,7 @@ def project_in_stages(
 ) -> None:  # fmt: skip
     """The projection as five launches, each of which writes where the next one reads."""
     (heads, rank, plain), rotary = w_kc.shape, 2 * table.cos.shape[-1]
-    x_format = _input_format(first[0], x)
+    x_format = _input_format(first[0], x) and _input_format(first[-1], x)
     tokens = x if x_format is None else quantize(x, x_format)
     low = x.new_empty(len(x), len(q_norm) + rank + rotary)
     for weight, part in zip(first, low.split([weight.shape[0] for weight in first], 1), strict=True):

@@ -22,7 +22,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
     A compilation that fails is left for the real launch to report.
     """
     with (
-        ThreadPoolExecutor(8, initializer=torch.cuda.set_device, initargs=(device,)) as pool,
+        ThreadPoolExecutor(3, initializer=torch.cuda.set_device, initargs=(device,)) as pool,
         import_module("triton").AsyncCompileMode(pool, ignore_errors=True),
     ):
         token = _rehearsing.set(True)
