@@ -137,6 +137,14 @@ def test_copies_casts_files_and_compiling(format, device, tmp_path):
         assert all(map(torch.equal, twin(*arguments), module(*arguments)))
 
 
+def test_compiles_for_any_number_of_tokens():
+    module = MLAProjection(*parts(EVEN), quantize="fp8_block")
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for arguments in (inputs(EVEN, 3), inputs(EVEN, 7)):
+        assert all(map(torch.equal, compiled(*arguments), module(*arguments)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "int8", "fp8_block"])
 def test_replays_in_a_cuda_graph(format, backend):

@@ -15,7 +15,7 @@ from oracle import assert_rounded, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import interfuse as fuse
-from interfuse.dispatch.op import MAX_PLANS
+from interfuse.dispatch.op import MAX_PLANS, Op
 from interfuse.ops.attention import at_any_size
 
 BF16 = torch.bfloat16
@@ -97,6 +97,9 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(device):
         for n in lengths:
             with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a kernel for each length
                 block(x[:, :n], temb, [(0, n // 3, 1), (n // 3, n, 0)], fuse.RopeTable(table.cos[:n], table.sin[:n]))
+        for op in (op for op in gc.get_objects() if type(op) is Op):
+            assert sum(map(len, op.plans.values())) <= MAX_PLANS
+            op.forget_plans()  # how many it holds rises and falls
         gc.collect()
         return _function.cache_info().currsize, torch.cuda.memory_allocated(), len(gc.get_objects())
 

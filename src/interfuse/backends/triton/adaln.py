@@ -195,7 +195,7 @@ def plan(
     # given a limit, which ptxas would use up.
     is_full = min(width, block) > 40 * 32 * warps
     if prefetches and is_full and all(t is None or t.element_size() == 2 for t in (x, *tables.values())):
-        options["maxnreg"] = 128
+        options["maxnreg"], result = 128, result._replace(crowded=branch is not None)
     return launcher(
         adaln_kernel, cdiv(covered(result, sizes, width)[0], tokens), x.device, options,
         scale_strides=scale_strides(strides.pop("scales")), strides=Strides(**strides), sizes=conceal(sizes),

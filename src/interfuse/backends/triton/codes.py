@@ -24,6 +24,7 @@ class Store(NamedTuple):
     format: Format | None
     native_fp8: bool  # the GPU has an instruction for it
     padded: bool  # programs also run for the rows that pad the scales
+    crowded: bool = False  # the kernel has no register to spare
 
 
 def store_for(name: str | None, device: torch.device) -> Store:
@@ -177,9 +178,9 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peaks(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def _peaks(x: tl.tensor, RUN: tl.constexpr, CROWDED: tl.constexpr) -> tl.tensor:
     """The bits of each block's largest magnitude. As integers NaN is the largest, so it reaches the scale."""
-    if is_cuda():  # within a thread's run, floats take half the instructions
+    if is_cuda() and not CROWDED:  # within a thread's run, floats take half the instructions and two registers more
         runs = tl.reshape(tl.abs(x), (x.shape[0], x.shape[1], x.shape[2] // RUN, RUN))
         return tl.max(as_bits(tl.reduce(runs, 3, larger)), 2)
     else:
@@ -237,7 +238,7 @@ def store_result(
         else:
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
-            scale, inverse = block_scales(_peaks(x, min(RUN, GROUP)), tensor_scale, FORMAT)
+            scale, inverse = block_scales(_peaks(x, min(RUN, GROUP), STORE.crowded), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
