@@ -1,6 +1,5 @@
 """What is particular to the CPU back end. The op tests cover its arithmetic."""
 
-import copy
 import ctypes
 import dataclasses
 import gc
@@ -32,7 +31,7 @@ if reason := backends.why_unavailable("cpu", torch.device("cpu")):
     pytest.skip(reason, allow_module_level=True)
 
 from interfuse.backends import cpu
-from interfuse.backends.cpu import compiler, matmul, program, selfcheck, targets, threads, weights
+from interfuse.backends.cpu import compiler, matmul, pages, program, selfcheck, targets, threads
 from interfuse.backends.cpu.targets import PROVEN, TARGETS
 
 BF16 = torch.bfloat16
@@ -133,27 +132,6 @@ def test_a_nan_code_makes_its_row_nan_and_no_other(tokens, format):
         torch.testing.assert_close(fuse.linear(x, weight), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("layer", ["qkv_a_proj", "q_b_proj"])
-@pytest.mark.parametrize("code", [0x7F, 0xFF])
-def test_mla_shows_a_nan_code_whenever_it_came(layer, code):
-    """Its weights are looked through once, and then trusted only while they are unchanged."""
-
-    def rebuilt(m):
-        return fuse.nn.MLAProjection(m.qkv_a_proj.weight, m.q_b_proj.weight, m.w_kc, m.q_norm, m.kv_norm)
-
-    module = mla.projection(mla.draw(mla.Sizes(256, 128, 128, 2, 32, 16), "fp8"))
-    arguments = randn(1, 256, dtype=BF16), torch.tensor([3]), fuse.RopeTable.build(9, 16)
-    unnoted, codes = copy.deepcopy(module), getattr(module, layer).codes
-    assert weights.is_noted_finite(codes) and not weights.is_noted_finite(getattr(unnoted, layer).codes)
-    assert torch.equal(module(*arguments)[0], unnoted(*arguments)[0])
-    getattr(unnoted, layer).codes[5, 77] = code
-    module.load_state_dict(unnoted.state_dict())
-    with torch.inference_mode():
-        uncounted = rebuilt(copy.deepcopy(module))
-    for spoiled in (unnoted, module, rebuilt(module), uncounted):
-        assert spoiled(*arguments)[0].isnan().any()
-
-
 @pytest.mark.parametrize("step", [1, 2])
 def test_every_rounding_to_bfloat16(step):
     low = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
@@ -202,17 +180,17 @@ def test_nothing_past_a_tensor_is_read(dtype, format):
     assert_rounded(fuse.rms_rope(x, None, table, scale, None)[0], expected)
 
 
-@pytest.mark.skipif(not 0 < weights.huge_page_bytes() <= 2**21, reason="needs huge pages")
+@pytest.mark.skipif(not 0 < pages.huge_page_bytes() <= 2**21, reason="needs huge pages")
 def test_only_a_weights_own_pages_are_made_huge(monkeypatch):
-    asked, page, madvise = [], weights.huge_page_bytes(), ctypes.CDLL(None).madvise
+    asked, page, madvise = [], pages.huge_page_bytes(), ctypes.CDLL(None).madvise
     library = SimpleNamespace(madvise=lambda *call: (asked.append((call[0].value, call[1].value)), madvise(*call)))
-    monkeypatch.setattr(weights, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: library}))
+    monkeypatch.setattr(pages, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: library}))
     memory = torch.arange(4 * page // 8).view(torch.uint8)
     first, before = -memory.data_ptr() % page, memory.clone()
     for part in (memory[first + 1 : first + 2 * page - 1], memory[::2], memory.to("meta"), memory[:0]):
-        weights.move_to_huge_pages(part)
+        pages.move_to_huge_pages(part)
     assert not asked
-    weights.move_to_huge_pages(memory[first + 1 : first + 3 * page - 1])
+    pages.move_to_huge_pages(memory[first + 1 : first + 3 * page - 1])
     assert asked == [(memory.data_ptr() + first + page, page)] and torch.equal(memory, before)
 
 

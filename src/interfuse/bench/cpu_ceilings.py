@@ -6,7 +6,7 @@ from importlib import import_module
 
 import torch
 
-from interfuse.backends.cpu.weights import move_to_huge_pages
+from interfuse.backends.cpu.pages import move_to_huge_pages
 from interfuse.bench.timing import Call
 from interfuse.bench.turns import interleaved_times
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from interfuse.backends.cpu.weights import move_to_huge_pages, note_if_finite
+from interfuse.backends.cpu.pages import move_to_huge_pages
 from interfuse.nn.linear import Linear
 from interfuse.ops import activation
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype
@@ -53,8 +53,6 @@ class MLAProjection(nn.Module):
         self.eps = eps
         for weight in self.parameters():
             move_to_huge_pages(weight)
-            if weight.dtype == torch.uint8:
-                note_if_finite(weight)
 
     @classmethod
     def from_state_dict(

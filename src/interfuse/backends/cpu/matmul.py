@@ -57,7 +57,7 @@ def stage_kernel(
 def matmul_kernel(
     thread: Thread, x: Operand, corrections: Any, weight: Operand, x_scales: Any, scales: Any, bias: Any, out: Operand,
     sums: Operand, panel: Any, sizes: tuple[Value, ...], depth: Width, block_rows: Value, block_depth: Value,
-    dot: Dot, tile: Tile, watches_nans: bool,
+    dot: Dot, tile: Tile,
 ) -> None:  # fmt: skip
     """Each thread takes some rows of the weight, a block at a time."""
     batches, tokens, rows = sizes
@@ -93,7 +93,7 @@ def matmul_kernel(
                     sums.at(token).store(Span(column, RESULT_LANES), constant(0, dot.sums[0], RESULT_LANES))
             for left in loop(0, depth.size, block_depth):
                 if panel is None:
-                    add_directly(block(batch, top, count, left), dot, tile, watches_nans)
+                    add_directly(block(batch, top, count, left), dot, tile)
                 else:
                     add_packed(block(batch, top, count, left), dot, tile, panel.at())
             for token in loop(0, tokens):
@@ -147,22 +147,18 @@ def token_runs(tokens: int) -> list[slice]:
 
 def add_matmul(
     program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None,
-    x_scales: Tensor | None = None, scales: Tensor | None = None, finite: bool = False,
+    x_scales: Tensor | None = None, scales: Tensor | None = None,
 ) -> None:  # fmt: skip
     """For x `[tokens, K]` and a weight `[N, K]` with contiguous rows, or a batch of both.
 
     `x_scales` is `[tokens, 1]`. `scales` is a scalar, `[N, 1]`, or `[N, blocks]` with or without one row for 128.
-    `finite` promises that no FP8 code is NaN.
     """
     x, weight, out = (t.unsqueeze(0) if t.dim() == 2 else t for t in (x, weight, out))
     for run in token_runs(x.shape[1]):
-        own_scales = x_scales if x_scales is None else x_scales[run]
-        _add_run(program, x[:, run], weight, out[:, run], bias, own_scales, scales, finite)
+        _add_run(program, x[:, run], weight, out[:, run], bias, x_scales if x_scales is None else x_scales[run], scales)
 
 
-def _add_run(
-    program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Any, x_scales: Any, scales: Any, finite: bool
-) -> None:
+def _add_run(program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Any, x_scales: Any, scales: Any) -> None:
     (batches, tokens, depth), rows, packs = x.shape, weight.shape[1], _packs(x.shape[1], x.dtype)
     weight_scales = None if scales is None else Scales.of(scales, rows)
     by_block = weight_scales is not None and weight_scales.by_block
@@ -185,5 +181,4 @@ def _add_run(
             weight=operand(weight), x_scales=operand(x_scales), scales=weight_scales, bias=operand(bias),
             out=operand(out), sums=operand(sums), panel=operand(panel), sizes=(batches, tokens, rows),
             depth=Width.of(depth, lanes, dot.ways), block_rows=block_rows, block_depth=block_depth, dot=dot, tile=tile,
-            watches_nans=dot.shifts_codes and not finite,
         )  # fmt: skip

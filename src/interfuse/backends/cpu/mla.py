@@ -1,23 +1,21 @@
 """The MLA projection: the other ops' kernels as steps of one parallel region."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from interfuse.backends import Kernel, scaled
+from interfuse.backends import scaled
 from interfuse.backends.cpu import activation, adaln, rope
 from interfuse.backends.cpu.matmul import add_matmul, has_plain_rows, token_runs, torch_is_faster
 from interfuse.backends.cpu.program import Program, planner
-from interfuse.backends.cpu.weights import is_noted_finite
 
 
 @planner
-def _plan(
+def plan(
     program: Program, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, q_a: Tensor, kv_a: Tensor | None,
     q_b: Tensor, w_kc: Tensor, q_norm: Tensor, kv_norm: Tensor, q_a_scales: Any, kv_a_scales: Any, q_b_scales: Any,
-    q: Tensor, k: Tensor, format: str | None, eps: float, finite: bool,
+    q: Tensor, k: Tensor, format: str | None, eps: float,
 ) -> object:  # fmt: skip
     (heads, rank, plain), rotary = w_kc.shape, 2 * cos.shape[1]
     first = [(q_a, q_a_scales)] + ([] if kv_a is None else [(kv_a, kv_a_scales)])
@@ -35,7 +33,7 @@ def _plan(
         widths = [len(weight) for weight, _ in weights]
         product = program.temporary(len(tokens), sum(widths), dtype=x.dtype)
         for (weight, scales), part in zip(weights, product.split(widths, 1), strict=True):
-            add_matmul(program, tokens, weight, part, None, token_scales, scales, finite)
+            add_matmul(program, tokens, weight, part, None, token_scales, scales)
         return product
 
     for run in token_runs(len(x)):  # so that what one step writes is still cached for the next
@@ -50,20 +48,3 @@ def _plan(
             )  # fmt: skip
             add_matmul(program, q_heads[..., :plain].transpose(0, 1), w_kc, q[run, :, :rank].transpose(0, 1))
     return None
-
-
-def plan(*arguments: Any) -> Kernel:
-    """Watching FP8 codes for NaN takes 6% of a token's time, so those that are known to be finite are spared it."""
-    format, eps = arguments[-2:]
-    if format != "fp8_block":
-        return _plan(*arguments, False)
-    kernels: dict[bool, Kernel] = {}
-
-    def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
-        q_a, kv_a, q_b = tensors[4:7]
-        finite = kv_a is None and is_noted_finite(q_a) and is_noted_finite(q_b)
-        if finite not in kernels:
-            kernels[finite] = _plan(*tensors, format, eps, finite)
-        return kernels[finite](tensors, addresses)
-
-    return kernel

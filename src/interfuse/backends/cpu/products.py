@@ -79,7 +79,7 @@ def _add_span(dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list
 
 
 def _add_codes(
-    dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span, nans: NanWatch | None
+    dot: Dot, sums: list[list[Variable]], xs: list[Row], weights: list[Row], span: Span, nans: NanWatch
 ) -> None:
     """The same for FP8 that is shifted. The order is strict, or LLVM would mix the rows and run out of registers."""
     for number, piece in enumerate(dot.pieces(span)):
@@ -89,8 +89,7 @@ def _add_codes(
             _add_span(dot, [[own[row]] for own in sums], xs, [weight], piece)
             codes = weight.load_stored(piece)  # which is still in its register
             fence(*(own[row] for own in sums))
-            if nans:
-                nans.see(codes)
+            nans.see(codes)
 
 
 def _zeros(element: Any, lanes: int, tokens: int, count: int) -> list[list[Variable]]:
@@ -109,13 +108,13 @@ def _restore_nans(block: Block) -> None:
                 block.sums.at(token)[row] = constant(math.nan, F32)
 
 
-def add_directly(block: Block, dot: Dot, tile: Tile, watches_nans: bool) -> None:
+def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
     """For few tokens, where reading the weight is the cost. A register's lanes are columns of one row.
 
     A tile's rows lie far apart, since several streams draw more from memory than one does.
     """
     apart = (block.rows + tile.rows - 1) // tile.rows | 1  # odd, or they would compete for the same sets of the L1
-    nans = NanWatch() if watches_nans else None  # one for all rows, since registers are scarce
+    nans = NanWatch() if dot.shifts_codes else None  # one for all rows, since registers are scarce
     element, lanes = dot.sums
     if dot.shifts_codes and tile.tokens == 1:  # two registers of sums for a row, or each FMA would wait for the last
         dot = dot._replace(lanes=2 * dot.lanes, parts=dot.parts // 2)
@@ -127,12 +126,12 @@ def add_directly(block: Block, dot: Dot, tile: Tile, watches_nans: bool) -> None
             sums = _zeros(element, lanes if scales else dot.sums[1], *tile)
             for span in block.depth.spans():
                 unscaled = _zeros(*dot.sums, *tile) if scales else sums
-                if dot.shifts_codes:
-                    _add_codes(dot, unscaled, xs, weights, span, nans)
-                else:
+                if nans is None:
                     for weight in weights:
                         weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
                     _add_span(dot, unscaled, xs, weights, span)
+                else:
+                    _add_codes(dot, unscaled, xs, weights, span, nans)
                 for number, blocks in enumerate(scales or ()):
                     for own, part in zip(sums, unscaled, strict=True):
                         own[number].set(fma(part[number].halved(lanes), blocks[span.start // SCALE_BLOCK], own[number]))
