@@ -184,3 +184,15 @@ def test_reasons_for_falling_back(monkeypatch):
     assert triton_backend.why_unavailable(gpu) == "Triton 3.6 or later is needed, found 3.5.1"
     monkeypatch.setitem(sys.modules, "triton", None)
     assert triton_backend.why_unavailable(gpu).startswith("Triton cannot be imported")
+
+
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_a_compiled_op_writes_a_view_at_a_symbolic_offset(device):
+    def write_after(x, lead):
+        joint = torch.zeros(2, lead.shape[1] + x.shape[1], 32, device=device).unflatten(-1, (2, 16))
+        fuse.adaln(x, out=joint.narrow(1, lead.shape[1], x.shape[1]))
+        return joint * 2
+
+    torch.compiler.reset()
+    x, lead = torch.randn(2, 15, 2, 16, device=device), torch.randn(2, 7, device=device)
+    assert torch.equal(torch.compile(write_after, dynamic=True, fullgraph=True)(x, lead), write_after(x, lead))

@@ -74,19 +74,51 @@ def test_only_attention_outputs_are_quantized_in_a_pass_of_their_own(name, alone
     assert passes.names.count(None) == alone + in_matmuls
 
 
-@pytest.mark.parametrize("name", ["flux", "flux2", "flux2_kv", "qwen_image", "wan", "hunyuan_video", "minimax_h3"])
-def test_matmuls_and_attention_write_blocks_for_long_sequences(name, device, native, monkeypatch):
+@pytest.fixture
+def as_if_long(native, monkeypatch):
+    """Gives the tiny models heads of 128, and returns what makes them take the path of a long sequence on an H100."""
     for constant, value in (("HEAD_DIM", 128), ("WIDTH", samples.HEADS * 128), ("AXES", (32, 48, 48))):
         monkeypatch.setattr(samples, constant, value)
     monkeypatch.setitem(samples.SIZES, "attention_head_dim", 128)
+
+    def switch():
+        monkeypatch.setattr("interfuse.nn.pieces.TILED_TOKENS", 0)
+        monkeypatch.setattr("interfuse.nn.pieces.runs_hopper_kernels", lambda device: True)
+
+    return switch
+
+
+@pytest.mark.parametrize("name", ["flux", "flux2", "flux2_kv", "qwen_image", "wan", "hunyuan_video", "minimax_h3"])
+def test_matmuls_and_attention_write_blocks_for_long_sequences(name, device, as_if_long):
     model, inputs = build(name, device, BF16)
     exact = predict(model, inputs)
     fuse.accelerate(model, quantize="fp8")
     in_rows = predict(model, inputs)
-    monkeypatch.setattr("interfuse.nn.pieces.TILED_TOKENS", 0)
-    monkeypatch.setattr("interfuse.nn.pieces.runs_hopper_kernels", lambda device: True)
+    as_if_long()
     in_blocks = predict(model, inputs)
     assert not torch.equal(in_blocks, in_rows) and distance(in_blocks, exact) < 1.2 * distance(in_rows, exact)
+
+
+@pytest.mark.parametrize("name", ["flux", "flux2", "hunyuan_video_token_replace"])
+def test_single_blocks_fill_one_input_for_long_sequences(name, device, as_if_long):
+    exact, (model, inputs) = predict(*build(name, device)), build(name, device, BF16)
+    stock = predict(model, inputs)
+    fuse.accelerate(model)
+    as_if_long()
+    with Recorder() as recorder:
+        assert distance(predict(model, inputs), exact) < 1.1 * distance(stock, exact)
+    assert "aten::addmm_" not in recorder.names
+
+
+@pytest.mark.parametrize(("name", "format", "dynamic"), [("flux", "fp8", True), ("flux2", None, False)])
+def test_long_sequences_compile_whole(name, format, dynamic, device, as_if_long):
+    model, inputs = build(name, device, BF16)
+    fuse.accelerate(model, quantize=format)
+    as_if_long()
+    expected = predict(model, inputs)
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert distance(predict(model, inputs), expected) < 0.01
 
 
 @pytest.mark.parametrize(("name", "saved"), [("flux", 2 * 4 + 2 * 2), ("krea2", 2 * 3 + 2), ("qwen3", 2 * 2 + 2)])

@@ -14,6 +14,7 @@ from torch._C import _len_torch_dispatch_stack as dispatch_modes
 from torch.compiler import is_compiling
 
 from interfuse import backends
+from interfuse.dispatch.inductor import teach_symbolic_offsets
 from interfuse.dispatch.overlap import overlap_check
 from interfuse.dispatch.plan import Plan, Tensors, make_plan
 
@@ -92,6 +93,8 @@ class Op:
                     return self._plan_and_run(key, tensors, options)
         # Through torch's dispatcher, which is all that torch.compile and tensor subclasses can see.
         _, results = self._prepare(tensors, options)
+        if is_compiling():
+            teach_symbolic_offsets()
         self.registered(*tensors[: len(self.inputs)], *results, *options)
         return results
 

@@ -135,8 +135,8 @@ def joint_input(layer: Any, x: Activations, width: int) -> tuple[Any, dict[str, 
 
     Both read x. None where that would save no pass, as when the layer wants a scale for each whole row.
     """
-    tokens = math.prod(x.shape[:-1])
-    if not _is_tiled(x, tokens) or not is_direct(layer, x) or math.gcd(width, layer.in_features) % STORES[COARSE].block:
+    tokens, block = math.prod(x.shape[:-1]), STORES[COARSE].block
+    if not _is_tiled(x, tokens) or not is_direct(layer, x) or width % block or layer.in_features % block:
         return None
     if not (store := feeding_in_tiles(x, tokens, layer)) and feeding(x.dtype, layer):
         return None
