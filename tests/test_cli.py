@@ -79,4 +79,4 @@ def test_the_example_runs(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["accelerate.py", "--shrink", "64"])
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "speed_up.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    assert "Fused 13 modules" in printed and "Error against stock" in printed and "Speed-up" in printed
+    assert "Fused 14 modules" in printed and "Error against stock" in printed and "Speed-up" in printed
