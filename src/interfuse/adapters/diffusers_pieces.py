@@ -1,7 +1,6 @@
 """Parts of blocks that diffusers' models share."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -129,22 +128,21 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shar
     elif not is_ours:
         out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
     elif context:
-        own = partial(_own_attention, precision, {})
+
+        def own(_: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+            return _own_attention(precision, q, k, v, mask)
+
         out = _templated_context_parallel_attention(
             q, k, v, mask, forward_op=own, backward_op=None, _parallel_config=parallel
         )
     elif "quantize" in store:
-        return _own_attention(precision, store, None, q, k, v, mask)
+        return _own_attention(precision, q, k, v, mask, **store)
     else:
-        return _own_attention(precision, {n: x.view(q.shape) for n, x in store.items()}, None, q, k, v, mask).flatten(2)
+        return _own_attention(precision, q, k, v, mask, out=store["out"].view(q.shape) if store else None).flatten(2)
     return epilogue(out.flatten(2, 3).to(q.dtype), **store)
 
 
-def _own_attention(
-    precision: str, store: dict[str, Any], _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    *args: Any, **kwargs: Any,
-) -> Any:  # fmt: skip
-    """After `store`, with the signature of the attention inside diffusers' context parallelism."""
+def _own_attention(precision: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **store: Any) -> Any:
     key_mask = None if mask is None else mask[:, 0, 0].expand(len(k), -1)
     return attention(q, k.to(q.dtype), v.to(q.dtype), precision=precision, key_mask=key_mask, **store)
 

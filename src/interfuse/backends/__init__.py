@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,6 +20,14 @@ Only for an op with a composite form may it decline, by returning NotImplemented
 """
 
 NAMES = ("triton", "cpu", "reference")  # in order of preference
+
+Function = TypeVar("Function")
+
+
+def run_while_tracing(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without its second of imports."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def decline(tensors: Sequence[Any], addresses: Sequence[int]) -> object:

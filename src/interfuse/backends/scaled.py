@@ -40,26 +40,24 @@ def _native_formats(device: torch.device) -> frozenset[str]:
     return frozenset(names)
 
 
+@backends.run_while_tracing
 def has_format(format: str, device: torch.device) -> bool:
     return format in _native_formats(device)
 
 
+@backends.run_while_tracing
 def runs_hopper_kernels(device: torch.device) -> bool:
     """If so, a large quantized matmul applies SwiGLU itself, and 16-bit attention has a kernel."""
     return device.type == "cuda" and has_format("fp8", device) and has_hopper_kernels(target_name(device))
 
 
+@backends.run_while_tracing
 def decoded_tokens(format: str, device: torch.device) -> float:
     """How many plain tokens a weight can meet, faster than if it were expanded first."""
     backend = backends.choose(device)
     if backend == "triton":
         return MATVEC_TOKENS if FORMATS[format].rotation else DECODED_TOKENS
     return math.inf if backend == "cpu" and format in DECODED_FORMATS else -1
-
-
-# What torch.compiler.assume_constant_result does, without its second of imports.
-for _question in (has_format, runs_hopper_kernels, decoded_tokens):
-    _question._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def multiplies_natively(format: str, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> bool:

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
+from interfuse.backends import run_while_tracing
 
+
+@run_while_tracing
 def teach_symbolic_offsets() -> bool:
     """It has no rule for a view's offset where that depends on a dynamic size, and takes it for 0."""
     lowering: Any = import_module("torch._inductor.lowering")
@@ -16,7 +19,3 @@ def teach_symbolic_offsets() -> bool:
         return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
     return True
-
-
-# So that torch.compile runs it and does not trace it.
-teach_symbolic_offsets._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -45,7 +45,7 @@ FORMATS = {
 }
 
 # Not a format but a way to fill "fp8_block", with scales that seldom change along a row. A matmul or attention can
-# write it, though none of their programs holds a whole row, and a matmul reads it as fast as one scale for each row.
+# write it, though none of their programs holds a whole row, and a matmul reads it nearly as fast as row scales.
 COARSE = "fp8_coarse"
 COARSE_CARRY, COARSE_MASK, COARSE_REST = (5 << 23) - 1, 0x7C000000, 3 << 23  # (bits + carry) & mask | rest
 # Nor is this, the first pass of those with a tensor scale: it stores each row's largest magnitude and no codes.

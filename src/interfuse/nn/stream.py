@@ -116,10 +116,10 @@ class Stream:
             options = norm_options(norm)
             self.sandwich = {"branch_norm": options["norm"], "branch_weight": options["weight"], "eps": options["eps"]}
 
-    def settled(self, saturate: bool = False) -> Tensor:
+    def settled(self) -> Tensor:
         if self.branch is not None:
             rows = self._rows_for(self.gate)
-            self.x = gated_residual(self.x, self.branch, self.gate, rows=rows, saturate=saturate, **self.sandwich)
+            self.x = gated_residual(self.x, self.branch, self.gate, rows=rows, **self.sandwich)
             self.branch = None
         return self.x
 

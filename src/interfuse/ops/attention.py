@@ -43,11 +43,18 @@ def attention(
     _check(q, k, v, key_mask, precision, scale, None)
     precision = precision if pays(precision, q, k) else "exact"
     if tensor_scale is not None or quantize not in (None, COARSE):
-        attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale).flatten(2)
-        return activation(attended, kind=None, quantize=quantize, tensor_scale=tensor_scale, out=out)
+        store = {"quantize": quantize, "tensor_scale": tensor_scale, "out": out}
+        return _then_quantize(q, k, v, key_mask, precision, scale, **store)
     if precision == "exact" and quantize is None and out is None:
         return _exact(q, k, v, key_mask, scale)
     return at_any_size(q, k, v, precision, quantize, key_mask, scale, out)
+
+
+def _then_quantize(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, precision: str, scale: float | None, **store: Any
+) -> Quantized:
+    attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale)
+    return activation(attended.flatten(2), kind=None, **store)
 
 
 def pays(precision: str, q: Tensor, k: Tensor) -> bool:
@@ -91,9 +98,8 @@ def _composite(
     if store is None:
         out.copy_(_exact(q, k, v, key_mask, scale))
     else:  # the back end may yet take the attention alone
-        attended = attention(q, k, v, precision=precision, key_mask=key_mask, scale=scale).flatten(2)
         result = Quantized(format_of(store), tuple(out.shape), q.dtype, out, scales)
-        activation(attended, kind=None, quantize=store, out=result)
+        _then_quantize(q, k, v, key_mask, precision, scale, quantize=store, out=result)
 
 
 def _check(

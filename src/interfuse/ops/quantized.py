@@ -14,6 +14,7 @@ from interfuse.formats import COARSE, FORMATS, MAX_ROW_WIDTH, SMALLEST_SCALE, ST
 from interfuse.ops.checks import FLOATS, check_choice, check_dtype, check_shape
 
 _NAMES, _STORES = tuple(FORMATS), tuple(STORES)
+_CHOICES = (*_NAMES, COARSE)  # of `quantize=`
 
 
 @dataclass(eq=False, repr=False)
@@ -101,6 +102,7 @@ def check_storage(
 
 def _check_format(name: str, shape: Sequence[int], tensor_scale: Tensor | None) -> None:
     format = STORES[name]
+    # Not a comparison of booleans, which torch.compile cannot trace with dynamic floats.
     if (tensor_scale is None) if format.tensor_range else (tensor_scale is not None):
         raise ValueError(f"{name} {'needs a' if format.tensor_range else 'has no'} tensor_scale")
     check_dtype("tensor_scale", tensor_scale, (torch.float32,))
@@ -130,7 +132,7 @@ def stored_outputs(
 
 def needs_first_pass(format: Any, tensor_scale: Tensor | None) -> bool:
     """Whether a tensor scale has to be found."""
-    check_choice("quantize", format, (*_NAMES, COARSE))
+    check_choice("quantize", format, _CHOICES)
     return tensor_scale is None and bool(STORES[format].tensor_range)
 
 

@@ -93,7 +93,7 @@ def _add_codes(
 
 
 def _zeros(element: Any, lanes: int, tokens: int, count: int) -> list[list[Variable]]:
-    """Negative ones, which LLVM knows that it need not add."""
+    """Negative zeros, which LLVM knows that it need not add."""
     return [[Variable(constant(-0.0, element, lanes)) for _ in range(count)] for _ in range(tokens)]
 
 

@@ -14,7 +14,7 @@ from interfuse.backends.triton.matvec import matvec_launcher
 from interfuse.backends.triton.tiles import locate, own_strides, prefetch, store, take_turn
 
 TOKENS, ROWS = tl.constexpr(64), tl.constexpr(128)
-MOST_TOKENS, MOST_DEPTH = 128, 128  # beyond them, torch's batched matmul is as fast
+MOST_TOKENS, MOST_DEPTH = 128, 128  # torch's batched matmul is faster for more tokens
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -8,6 +8,8 @@ from importlib import import_module
 
 import torch
 
+THREADS = 3  # with more, the longest compilation waits for the GIL and ends later
+
 _rehearsing = ContextVar("interfuse_rehearsal", default=False)
 
 
@@ -22,7 +24,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
     A compilation that fails is left for the real launch to report.
     """
     with (
-        ThreadPoolExecutor(3, initializer=torch.cuda.set_device, initargs=(device,)) as pool,
+        ThreadPoolExecutor(THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool,
         import_module("triton").AsyncCompileMode(pool, ignore_errors=True),
     ):
         token = _rehearsing.set(True)
