@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import interfuse as fuse
 from interfuse import backends
+from interfuse.adapters.repeating import forget_tapes
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -49,6 +50,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_tapes():
+    """A tape would outlive a test's patches."""
+    forget_tapes()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm
 from torch import Tensor, nn
 
 from interfuse.adapters.patching import PRECISION, Fusion, runs_fused
+from interfuse.adapters.repeating import RUNS_FOREIGN_CODE
 from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, feeding_from_heads, project, project_all
@@ -55,6 +56,7 @@ def attention_fusion(forward: Any, *processors: type, also: str = "", in_block: 
             eps = options["eps"]
         return None
 
+    RUNS_FOREIGN_CODE.update(dict.fromkeys(processors, _runs_foreign_code))
     return Fusion(forward, f"QK norm + RoPE{also}", obstacle, attends=True, in_block=in_block)
 
 
@@ -108,6 +110,15 @@ def _torch_is_as_it_came() -> bool:
     return is_own and torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.cudnn_sdp_enabled()
 
 
+def _is_left_to_torch(processor: Any) -> bool:
+    backend = processor._attention_backend or _AttentionBackendRegistry._active_backend
+    return backend == "native" and _torch_is_as_it_came()
+
+
+def _runs_foreign_code(processor: Any) -> bool:
+    return processor._parallel_config is not None or not _is_left_to_torch(processor)
+
+
 def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sharded: bool = True, **store: Any) -> Any:
     """With the parallelism that is set on the processor right now. Only 8 bits override a back end that was chosen.
 
@@ -117,11 +128,7 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shar
     backend, parallel = processor._attention_backend, processor._parallel_config if sharded else None
     context = parallel and parallel.context_parallel_config
     masks_keys = mask is None or (mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1:3] == (1, 1))
-    is_ours = precision == "8bit" or (
-        pays(precision, q, k)
-        and (backend or _AttentionBackendRegistry._active_backend) == "native"
-        and _torch_is_as_it_came()
-    )
+    is_ours = precision == "8bit" or (pays(precision, q, k) and _is_left_to_torch(processor))
     is_ours = is_ours and masks_keys and not (context and context.ring_degree > 1)
     if is_rehearsing() and (context or not is_ours):  # other libraries' attention may count its calls
         out = torch.empty_like(q)

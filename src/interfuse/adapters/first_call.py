@@ -7,23 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from interfuse import backends
 from interfuse.backends.triton.rehearsal import is_rehearsing, rehearsal
-from interfuse.dispatch.op import dispatch_modes
+from interfuse.dispatch.op import backend_for, dispatch_modes
 from interfuse.nn.bare import FUSED, is_bare
 
-_STATELESS = ("torch.nn.modules.", "diffusers.models.", "interfuse.")  # packages of known classes
+# The packages of known classes.
+_STATELESS = ("torch.nn.modules.", "diffusers.models.", "peft.tuners.lora.layer", "interfuse.")
 
 
-def would_go_unnoticed(block: nn.Module, arguments: list[Any]) -> bool:
-    """Whether no cache, hook, processor or module of anyone else's could see one call more."""
-    if dispatch_modes() or not all(x is None or isinstance(x, (Tensor, int, float, str)) for x in arguments):
+def is_known(cls: Any) -> bool:
+    return all(str(getattr(code, "__module__", None)).startswith(_STATELESS) for code in (cls, cls.forward))
+
+
+def would_go_unnoticed(block: nn.Module, arguments: Any) -> bool:
+    """Whether no cache, hook, processor or module of anyone else's could see one call more, or one less."""
+    if not all(x is None or isinstance(x, (Tensor, int, float, str)) for x in tree_leaves(arguments)):
         return False
-    if not type(block).__module__.startswith(_STATELESS):
+    if dispatch_modes() or not is_known(type(block)):
         return False
     for child in list(block.modules())[1:]:
         obstacle = getattr(child.forward, FUSED, None)
-        if not type(child).__module__.startswith(_STATELESS) or not is_bare(child, type(child)) or child.training:
+        if not is_known(type(child)) or not is_bare(child, type(child)) or child.training:
             return False
         if obstacle(child) if obstacle else hasattr(child, "processor"):
             return False
@@ -34,7 +38,7 @@ def rehearse(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs
     """A fused forward never writes its inputs, so it can be run with no effect."""
     arguments = tree_leaves((args, kwargs))
     device = next((x.device for x in arguments if isinstance(x, Tensor)), None)
-    if device is None or device.type != "cuda" or backends.choose(device) != "triton" or is_rehearsing():
+    if device is None or device.type != "cuda" or backend_for(device) != "triton" or is_rehearsing():
         return
     if would_go_unnoticed(block, arguments) and not torch.cuda.is_current_stream_capturing():
         with rehearsal(device):

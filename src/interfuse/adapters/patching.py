@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from interfuse.adapters.first_call import rehearse
+from interfuse.adapters.first_call import is_known, rehearse
+from interfuse.adapters.repeating import repeat
 from interfuse.nn.bare import FUSED, Obstacle, has_torch_hooks, is_bare, is_innermost, is_plain
 
 PRECISION = "_interfuse_precision"  # set on an attention module
@@ -69,11 +70,17 @@ def _suits(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
 
 @cache
 def _guarded(cls: Any, fusion: Fusion) -> Callable[..., Any]:
+    repeats = fusion.sensitive is not None and is_known(cls)
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if _suits(self, (*args, *kwargs.values())) and fusion.obstacle(self) is None:
-            if not torch.compiler.is_compiling() and self.__dict__.pop(UNREHEARSED, False):
+            is_eager = not torch.compiler.is_compiling()
+            if is_eager and self.__dict__.pop(UNREHEARSED, False):
                 rehearse(fusion.forward, self, *args, **kwargs)
-            result = fusion.forward(self, *args, **kwargs)
+            if is_eager and repeats:
+                result = repeat(fusion.forward, self, *args, **kwargs)
+            else:
+                result = fusion.forward(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         return cls.forward(self, *args, **kwargs)

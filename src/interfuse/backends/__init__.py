@@ -6,6 +6,7 @@ An op with a composite form needs no module.
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,9 @@ Kernel = Callable[[Sequence[Any], Sequence[int]], object]
 
 Only for an op with a composite form may it decline, by returning NotImplemented.
 """
+
+# If set, each launch of a Triton kernel is handed to it, with its tensors and addresses.
+INTERCEPTOR: ContextVar[Callable[..., None] | None] = ContextVar("interfuse_interceptor", default=None)
 
 NAMES = ("triton", "cpu", "reference")  # in order of preference
 

@@ -23,6 +23,8 @@ Options = tuple[Any, ...]
 MAX_PLANS = 1024  # per op, so that memory stays flat however many lengths a server sees
 
 _forced: ContextVar[str | None] = ContextVar("interfuse_backend", default=None)
+REGISTERED: dict[Any, Callable[..., None]] = {}  # what torch runs for each of our ops
+
 _library = torch.library.Library("interfuse", "DEF")
 
 
@@ -36,6 +38,10 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _forced.reset(token)
+
+
+def backend_for(device: torch.device) -> str:
+    return backends.choose(device, _forced.get())
 
 
 class Output(NamedTuple):
@@ -76,6 +82,7 @@ class Op:
         _library.impl(name, self._run_registered, "CompositeExplicitAutograd")
         torch.library.register_fake(f"interfuse::{name}", lambda *arguments: None, lib=_library)
         self.registered = getattr(torch.ops.interfuse, name).default
+        REGISTERED[self.registered] = self._run_registered
 
     def run(self, tensors: Tensors, options: Options, dispatched: bool = False) -> Any:
         """Take the inputs and then the outputs, allocate those outputs that are None, and return them all."""
@@ -129,7 +136,7 @@ class Op:
         self.plans, self.plan_count = {}, 0
 
     def _kernel(self, tensors: Tensors, options: Options) -> backends.Kernel:
-        backend = backends.choose(tensors[0].device, _forced.get())
+        backend = backend_for(tensors[0].device)
         if not any(result is not None and result.numel() for result in tensors[len(self.inputs) :]):
             return lambda tensors, addresses: None
         kernel, composite = self._backend_kernel(backend, tensors, options), self.composite

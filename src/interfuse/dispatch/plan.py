@@ -70,7 +70,7 @@ def _distinct_groups(tensors: Tensors) -> tuple[Slots, ...]:
     return tuple(tuple(group.values()) for group in groups)
 
 
-def _allocator(like: Tensor) -> Callable[[], Tensor]:
+def allocator(like: Tensor) -> Callable[[], Tensor]:
     shape, strides = tuple(like.shape), like.stride()
     if like.is_cuda and torch.cuda.device_count() == 1:  # it can only serve the current GPU
         return partial(_helpers._empty_strided_cuda, shape, strides, like.dtype)
@@ -88,4 +88,4 @@ def make_plan(
     guard = partial(_helpers.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     guards = [guard(*(given[slot] for slot in group)).check for group in groups]
     bind = _binder(inputs, len(given), groups, tuple(fresh))
-    return bind(guards, [_allocator(tensor) for tensor in fresh.values()], kernel, check_overlap)
+    return bind(guards, [allocator(tensor) for tensor in fresh.values()], kernel, check_overlap)

@@ -9,13 +9,13 @@ import torch
 from torch.compiler import is_compiling
 
 from interfuse import backends
-from interfuse.dispatch.op import Op, Options, _forced, dispatch_modes
+from interfuse.dispatch.op import Op, Options, backend_for, dispatch_modes
 from interfuse.dispatch.plan import Tensors
 
 
 def is_recording(device: torch.device) -> bool:
     """Whether a `RecordedOp` is any faster than its parts."""
-    return not is_compiling() and not dispatch_modes() and backends.choose(device, _forced.get()) == "cpu"
+    return not is_compiling() and not dispatch_modes() and backend_for(device) == "cpu"
 
 
 class RecordedOp(Op):

@@ -22,10 +22,12 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def has_torch_hooks(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
+def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def has_torch_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or has_global_hooks()
 
 
 def is_innermost(module: nn.Module, forward: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from interfuse.backends import Kernel
+from interfuse.backends import INTERCEPTOR, Kernel
 from interfuse.backends.triton import target_name
 from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.backends.triton.replay import KNOWN_LAYOUT, Replay, record
@@ -80,12 +80,15 @@ def launcher(
     options = {"enable_fp_fusion": True} | ({"launch_pdl": True} if nvidia_arch(device) >= 90 else {}) | options
 
     def launch(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+        if intercept := INTERCEPTOR.get():
+            intercept(launch, tensors, addresses)
+            return
         # Triton compiles for the 16-byte alignment of each pointer. All else it looks at is fixed by the plan.
         alignment = gcd(16, *addresses) == 16 or tuple([address & 15 == 0 for address in addresses])
         replay = replays.get(alignment)
         if replay and (only_gpu or torch.cuda.current_device() == index) and replay(current_stream(index), addresses):
             return
-        tensors = wrap(tensors)
+        tensors = wrap(tuple(tensors))
         with torch.cuda.device(device) if on_gpu else nullcontext(), _blaming_the_cache():
             if is_rehearsing():
                 kernel.run(*tensors, *fixed, **options, grid=None, warmup=True)
