@@ -183,8 +183,11 @@ def product_and_slack(x, weight, bias, weight_only):
     left, right = values_of(x), values_of(weight)
     product, spread = F.linear(left, right, oracle.wide(bias)), F.linear(left.square(), right.square()).sqrt()
     # A decoded operand may be rounded, and tensor cores may keep fewer bits of their sums.
-    rounds_terms = is_quantized or not torch.is_tensor(x) or left.is_cuda
-    return product, spread * (1e-5 + 3 * eps * rounds_terms) + rounding_error(product, x.dtype)
+    slack = spread * (1e-5 + 3 * eps * (is_quantized or not torch.is_tensor(x) or left.is_cuda))
+    if left.is_cuda and is_quantized and not weight_only and weight.format in ("fp8", "fp8_tensor"):
+        depth = left.shape[-1]  # whatever the dtype, these cut each term, and the sum after every 32, to 13 bits
+        slack = slack.maximum((spread + F.linear(left, right).abs()) * 2**-13 * (depth**0.5 + depth / 32))
+    return product, slack + rounding_error(product, x.dtype)
 
 
 @contextmanager

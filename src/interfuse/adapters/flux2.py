@@ -16,10 +16,8 @@ from interfuse.nn.pieces import (
     Activations,
     feeding,
     fuses_swiglu_in_rows,
-    is_splittable,
-    joint_input,
     project,
-    project_pair,
+    project_beside,
     project_rows,
 )
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate
@@ -121,15 +119,11 @@ def _side_by_side(
 
     up, down, width = attn.to_qkv_mlp_proj, attn.to_out, 3 * attn.inner_dim
     if fuses_swiglu_in_rows(up, x):
-        swiglu = partial(project_rows, up, x, width, 2 * attn.mlp_hidden_dim, activation="swiglu")
-        if room := joint_input(down, x, attn.inner_dim):
-            attend(project_rows(up, x, 0, width), **room[1])
-            swiglu(**room[2])
-            return project(down, room[0], **residual)
-        attended = attend(project_rows(up, x, 0, width))
-        if is_splittable(down, attended):
-            return epilogue(project_pair(down, attended, swiglu()), **residual)
-        return project(down, activation(swiglu(), kind=None, prefix=attended, **feeding(x.dtype, down)), **residual)
+        mlp = partial(project_rows, up, x, width, 2 * attn.mlp_hidden_dim)
+        return project_beside(
+            down, x, attn.inner_dim, lambda **store: attend(project_rows(up, x, 0, width), **store), mlp, "swiglu",
+            **residual,
+        )  # fmt: skip
     product = project(up, x)
     width = product.shape[-1] * width // (width + 2 * attn.mlp_hidden_dim)  # tensor parallelism leaves a share of each
     halves = product[..., width:].chunk(2, -1)

@@ -1,6 +1,7 @@
 """Blocks in which an image stream and a text stream attend together. The two are joined and parted with no copy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,20 +14,16 @@ from interfuse.nn.pieces import (
     Activations,
     feeding,
     feeding_from_heads,
-    is_direct,
-    is_splittable,
-    joint_input,
     joint_sequence,
     project,
-    project_pair,
+    project_beside,
     project_streams,
     split_streams,
 )
 from interfuse.nn.stacking import together
 from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options
-from interfuse.ops.activation import activation, quantize
+from interfuse.ops.activation import quantize
 from interfuse.ops.adaln import adaln, gated_residual
-from interfuse.ops.linear import epilogue
 from interfuse.ops.rope_table import RopeTable
 from interfuse.ops.rows import Rows
 
@@ -120,18 +117,10 @@ def single_block(
     (shift, scale, gate), parts = modulation, _rejoined(streams)
     rows = [leading_rows(x, lead and lead * (number == 0)) for number, x in enumerate(parts)]
     h = _adaln_joined(parts, rows, scale, shift, store, **norm_options(block.norm.norm))
-    up, down = block.proj_mlp, block.proj_out
     residual: dict[str, Any] = {"residual": parts[0], "gate": gate, "rows": rows[0], "saturate": saturate}
     residual = residual if len(parts) == 1 else {}
-    if is_direct(up, h) and (room := joint_input(down, h, h.shape[-1])):
-        attend(h, **room[1])
-        project(up, h, activation="gelu_tanh", **room[2])
-        branch = project(down, room[0], **residual)
-    elif is_splittable(down, attended := attend(h)):
-        branch = epilogue(project_pair(down, attended, project(up, h, activation="gelu_tanh")), **residual)
-    else:
-        h = activation(project(up, h), kind="gelu_tanh", prefix=attended, **feeding(h.dtype, down))
-        branch = project(down, h, **residual)
+    attend, up = partial(attend, h), partial(project, block.proj_mlp, h)
+    branch = project_beside(block.proj_out, h, h.shape[-1], attend, up, "gelu_tanh", **residual)
     if residual:
         return split_streams(branch, streams)
     joint, outs = joint_sequence(parts, branch.shape[-1])

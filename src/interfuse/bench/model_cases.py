@@ -47,10 +47,10 @@ def _prompt_mask(length: int) -> Tensor:
     return torch.arange(length)[None] < length // 2
 
 
-def flux(shrink: int) -> Step:
+def flux(shrink: int, image: int = 4096) -> Step:
     from diffusers import FluxTransformer2DModel
 
-    double, single, image, text = max(2, 19 // shrink), max(2, 38 // shrink), 4096 // shrink, 512 // shrink
+    double, single, image, text = max(2, 19 // shrink), max(2, 38 // shrink), image // shrink, 512 // shrink
     model = FluxTransformer2DModel(
         num_layers=double, num_single_layers=single, num_attention_heads=max(3, 24 // shrink), guidance_embeds=True
     )
@@ -220,6 +220,7 @@ def llama(shrink: int) -> Step:
 
 MODELS: dict[str, Callable[[int], Step]] = {
     **{make.__name__: make for make in (flux, flux2, qwen_image, krea2, z_image)},
+    "flux_512": partial(flux, image=1024),  # pixels a side, where the host's time counts
     "wan21": partial(_wan, "Wan 2.1 1.3B", 12, 8960, 6, (16, 21, 60, 104), False),
     "wan22": partial(_wan, "Wan 2.2 5B", 24, 14336, 4, (48, 31, 44, 80), True),
     **{make.__name__: make for make in (ltx, ltx2, hunyuan_video, minimax_h3, llama)},

@@ -5,7 +5,7 @@ offloading and foreign quantization keep working.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from interfuse.formats import COARSE, FORMATS, STORES, format_of
 from interfuse.nn.bare import is_bare
 from interfuse.nn.linear import Linear
 from interfuse.nn.stacking import Stack, together
-from interfuse.ops.activation import quantize
+from interfuse.ops.activation import activation, quantize
 from interfuse.ops.linear import epilogue, linear
 from interfuse.ops.quantized import Quantized
 
@@ -88,10 +88,10 @@ def project_all(layers: Sequence[Any], x: Activations) -> list[Tensor]:
     return [project(layer, x) for layer in layers]
 
 
-def project_for(consumer: nn.Module, layer: Any, x: Activations, **activation: Any) -> Activations:
+def project_for(consumer: nn.Module, layer: Any, x: Activations, **stages: Any) -> Activations:
     """A projection and its activation, quantized if `consumer` wants that."""
     store = feeding_in_tiles(x, math.prod(x.shape[:-1]), consumer) or feeding(x.dtype, consumer)
-    return project(layer, x, **activation, **store)
+    return project(layer, x, **stages, **store)
 
 
 def project_streams(layers: Sequence[Any], streams: Sequence[Activations]) -> Tensor:
@@ -123,26 +123,39 @@ def project_rows(layer: Any, x: Activations, start: int, length: int, **stages: 
     return linear(x, layer.weight.narrow(0, start, length), bias, **stages)
 
 
-def project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:
+def project_beside(
+    down: Any, x: Activations, width: int, attend: Callable[..., Any], up: Callable[..., Any], kind: str,
+    **residual: Any,
+) -> Tensor:  # fmt: skip
+    """`down(cat([attend(), up(activation=kind)], -1))` in the fewest passes, and then the residual of `linear`.
+
+    Both read x and take the keywords of a store. The attention is `width` wide.
+    """
+    if (store := _joint_store(down, x, width)) is not None:
+        joint = _empty((*x.shape[:-1], down.in_features), x, store.get("quantize"))
+        first, second = _runs(joint, len(x.shape) - 1, [width, down.in_features - width])
+        attend(**store, out=first)
+        up(activation=kind, **store, out=second)
+        return project(down, joint, **residual)
+    if is_splittable(down, attended := attend()):
+        return epilogue(_project_pair(down, attended, up(activation=kind)), **residual)
+    hidden, rest = (up(activation=kind), None) if kind == "swiglu" else (up(), kind)  # SwiGLU halves what is read
+    return project(down, activation(hidden, kind=rest, prefix=attended, **feeding(x.dtype, down)), **residual)
+
+
+def _project_pair(layer: Any, first: Tensor, second: Tensor) -> Tensor:
     """`layer(cat([first, second], -1))` for a splittable layer, as two matmuls and no copy."""
     left, right = layer.weight.split([first.shape[-1], second.shape[-1]], 1)
     out = F.linear(first.flatten(0, -2), left, layer.bias).addmm_(second.flatten(0, -2), right.T)
     return out.unflatten(0, first.shape[:-1])
 
 
-def joint_input(layer: Any, x: Activations, width: int) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
-    """An empty input for `layer`, and the keywords with which attention fills `width` columns and a matmul the rest.
-
-    Both read x. None where that would save no pass, as when the layer wants a scale for each whole row.
-    """
+def _joint_store(layer: Any, x: Activations, width: int) -> dict[str, Any] | None:
+    """How to write a layer's input in two runs of columns. None if that saves no pass, as with a scale for each row."""
     tokens, block = math.prod(x.shape[:-1]), STORES[COARSE].block
     if not _is_tiled(x, tokens) or not is_direct(layer, x) or width % block or layer.in_features % block:
         return None
-    if not (store := feeding_in_tiles(x, tokens, layer)) and feeding(x.dtype, layer):
-        return None
-    joint = _empty((*x.shape[:-1], layer.in_features), x, store.get("quantize"))
-    first, second = _runs(joint, len(x.shape) - 1, [width, layer.in_features - width])
-    return joint, store | {"out": first}, store | {"out": second}
+    return feeding_in_tiles(x, tokens, layer) or (None if feeding(x.dtype, layer) else {})
 
 
 def _empty(shape: tuple[int, ...], like: Activations, format: str | None) -> Any:

@@ -1,5 +1,6 @@
 """Triton kernels for NVIDIA and AMD GPUs. Importing this module does not import Triton."""
 
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import torch
@@ -41,7 +42,9 @@ def why_unavailable(device: torch.device) -> str | None:
     if (target := target_name(device)) not in TARGETS:
         return f"the kernels are not compile-tested for {target}"
     try:
-        triton.runtime.driver.active.get_current_target()
+        with ThreadPoolExecutor(1) as pool:  # each of these takes some tenths of a second before the first kernel
+            pool.submit(lambda: triton.runtime.cache.triton_key())
+            triton.runtime.driver.active.get_current_target()
     except Exception as error:  # Triton builds its driver glue here, and fails in many ways without a C compiler
         return f"Triton cannot start ({error})"
     return None

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from interfuse.backends.triton.codes import FLOOR, as_bits, as_float, swapped, to_e4m3, to_int8
+from interfuse.backends.triton.codes import as_float, magnitude, peak_of, scale_for, swapped, to_e4m3, to_int8
 from interfuse.backends.triton.tiles import locate, prefetch, reveal, take_turn, widen
 
 TILE = tl.constexpr(128)
@@ -55,17 +55,6 @@ def _turned(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peak(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Magnitudes compare as integers, among which NaN is the largest, so it reaches the scale and the result."""
-    return as_float(tl.max(as_bits(x) & 0x7FFFFFFF, AXIS))
-
-
-@triton.jit
-def _scale(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.maximum(peak * (1 / LARGEST), FLOOR, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _survey(surveys: tl.tensor, head: tl.tensor, share: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Pointers to shares of v's peaks, or to k's mean, which follows them. `head` counts through all samples."""
     return surveys + (head.to(tl.int64) * (SHARES + 1) + share) * DIM + tl.arange(0, DIM)[None, :]
@@ -87,8 +76,8 @@ def survey_kernel(
         peaks = tl.zeros((STEP, DIM), tl.int32)
         for start in range(share * STEP, count, SHARES * STEP):
             values = widen(_load_tile(v, v_strides, order, sample, head, start + token, length, count, DIM))
-            peaks = tl.maximum(peaks, as_bits(values) & 0x7FFFFFFF)
-        found = _peak(peaks, 0)
+            peaks = tl.maximum(peaks, magnitude(values))
+        found = as_float(tl.max(peaks, 0))
     else:
         sums = tl.zeros((STEP, DIM), tl.float32)
         for start in range(0, SAMPLED, STEP):
@@ -128,13 +117,13 @@ def int8_kernel(
     token, y = tl.arange(0, TILE), widen(tile)
     if surveys is None:
         y = _turned(y)
-        scale = _scale(_peak(y, 1), 127.0)
+        scale = scale_for(peak_of(y, 1), 127.0)
         tl.store(scales + number * TILE + token, scale * factor)
         y *= (1 / scale)[:, None]
     else:
         mean = tl.load(_survey(surveys, head, SHARES, DIM))
         y = _turned(tl.where(exists, y - mean, 0.0))
-        scale = _scale(_peak(tl.reshape(y, (TILE * DIM,)), 0), 127.0)
+        scale = scale_for(peak_of(tl.reshape(y, (TILE * DIM,)), 0), 127.0)
         tl.store(scales + number, scale * factor)
         y *= 1 / scale
     column = tl.max_contiguous(tl.arange(0, DIM), 8)  # a thread stores as many codes as it loaded values
@@ -148,7 +137,7 @@ def values_kernel(
 ) -> None:  # fmt: skip
     tile, _, head, number = _own_tile(v, order, counts, strides, sizes, DIM)
     column = tl.arange(0, DIM)
-    scale = _scale(_peak(tl.load(_survey(surveys, head, tl.arange(0, SHARES)[:, None], DIM)), 0), 448.0)
+    scale = scale_for(peak_of(tl.load(_survey(surveys, head, tl.arange(0, SHARES)[:, None], DIM)), 0), 448.0)
     tl.store(scales + head.to(tl.int64) * DIM + column, scale)  # each of a head's tiles stores the same
     y = to_e4m3(as_operand(tl.trans(tile)).to(tl.float32) * (1 / scale)[:, None], NATIVE_FP8)
     tl.store(codes + number * (TILE * DIM) + column[:, None] * TILE + tl.arange(0, TILE)[None, :], y)

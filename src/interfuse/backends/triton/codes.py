@@ -173,18 +173,33 @@ def locate_scales(
 
 
 @triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _peaks(x: tl.tensor, RUN: tl.constexpr, CROWDED: tl.constexpr) -> tl.tensor:
-    """The bits of each block's largest magnitude. As integers NaN is the largest, so it reaches the scale."""
-    if is_cuda() and not CROWDED:  # within a thread's run, floats take half the instructions and two registers more
-        runs = tl.reshape(tl.abs(x), (x.shape[0], x.shape[1], x.shape[2] // RUN, RUN))
-        return tl.max(as_bits(tl.reduce(runs, 3, larger)), 2)
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """As bits, among which NaN is the largest."""
+    return as_bits(x) & 0x7FFFFFFF
+
+
+@triton.jit
+def peak_of(x: tl.tensor, AXIS: tl.constexpr, IN_FLOATS: tl.constexpr = False) -> tl.tensor:
+    """The largest `magnitude`, so NaN reaches the scale. Floats take half the instructions and two registers more."""
+    return as_bits(tl.reduce(tl.abs(x), AXIS, _larger)) if IN_FLOATS else tl.max(magnitude(x), AXIS)
+
+
+@triton.jit
+def _block_peaks(x: tl.tensor, RUN: tl.constexpr, CROWDED: tl.constexpr) -> tl.tensor:
+    if is_cuda() and not CROWDED:  # floats within a thread's run, and integers between threads
+        return tl.max(peak_of(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // RUN, RUN)), 3, True), 2)
     else:
-        return tl.max(as_bits(x) & 0x7FFFFFFF, 2)
+        return peak_of(x, 2)
+
+
+@triton.jit
+def scale_for(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    return _larger(as_float(peak) * (1 / LARGEST), FLOOR)
 
 
 @triton.jit
@@ -208,7 +223,7 @@ def block_scales(peak: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr)
         code, scale = _round_to_e4m3(as_float(peak) * tl.div_rn(1.0, overall * FORMAT.largest))
         return code, tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale * overall)))
     else:
-        scale = tl.maximum(as_float(peak) * (1 / FORMAT.largest), FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        scale = scale_for(peak, FORMAT.largest)
         if FORMAT.coarse:
             scale = tl.where(scale < float("inf"), as_float((as_bits(scale) + CARRY) & MASK | REST), scale)
         return scale * (FORMAT.rotation**0.5 if FORMAT.rotation > 0 else 1.0), _inverse(scale)
@@ -238,7 +253,7 @@ def store_result(
         else:
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
-            scale, inverse = block_scales(_peaks(x, min(RUN, GROUP), STORE.crowded), tensor_scale, FORMAT)
+            scale, inverse = block_scales(_block_peaks(x, min(RUN, GROUP), STORE.crowded), tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from interfuse.backends.triton.codes import as_bits, block_scales, larger, to_e4m3
+from interfuse.backends.triton.codes import block_scales, peak_of, to_e4m3
 from interfuse.backends.triton.tiles import locate, widen
 from interfuse.formats import COARSE, STORES
 
@@ -65,7 +65,7 @@ def store_product(
     y = gl.convert_layout(y.to(DTYPE), _runs_layout(y.shape[1], 4))
     if scales is not None:
         y = widen(y)
-        scale, inverse = block_scales(as_bits(gl.reduce(gl.abs(y), 1, larger)), None, BLOCKS)
+        scale, inverse = block_scales(peak_of(y, 1, True), None, BLOCKS)
         y = gl.convert_layout(to_e4m3(y * inverse[:, None], True), _runs_layout(y.shape[1], 8))
     token = first + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     column = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]

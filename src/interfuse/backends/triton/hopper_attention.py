@@ -49,10 +49,12 @@ def _block(turn: gl.tensor, counts: gl.tensor, job: gl.tuple) -> gl.tuple:
 @gluon.jit
 def _next_turn(turn: gl.tensor, blocks: gl.tensor, retry: gl.tensor, board: gl.tuple, group: gl.tensor) -> gl.tensor:
     """A program takes its share of the blocks, and then, as turn `blocks + number`, each that a group asks to retry."""
-    retries, posted = board
     ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     following = turn + gl.num_programs(0)
-    if following >= blocks:
+    if board is None:
+        following = gl.where(following < blocks, following, NO_TURN)
+    elif following >= blocks:
+        retries, posted = board
         if turn < blocks:
             retries.index(group).store(gl.full((1,), retry, gl.int32, ONE))
             mbarrier.arrive(posted)
@@ -160,6 +162,7 @@ def _attend(
             else:
                 sums, total, position = sums_in_16_bits(own, ring, position, count, tiles, scales[0], retry != NO_TURN)
                 v_scales = None
+            if board is not None:
                 overflows = (token < end) & ~(gl.sum(gl.abs(sums), 1) + total < 2.0**120)
                 if gl.max(overflows.to(gl.int32), 0) > 0 and retry == NO_TURN:
                     retry, end = job[2] + turn, 0  # nothing is stored, since `out` may be q
@@ -188,8 +191,10 @@ def attention_kernel(
         barriers(STAGES * PARTS, 1),
         barriers(STAGES * PARTS, GROUPS),
     )
-    retries = gl.allocate_shared_memory(gl.int32, [GROUPS + 1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    job, board = (sizes, tall_heads, blocks), (retries, barriers(1, GROUPS + 1).index(0))
+    job, board = (sizes, tall_heads, blocks), None
+    if q.dtype == gl.bfloat16:  # in the others, weights always follow the highest score
+        retries = gl.allocate_shared_memory(gl.int32, [GROUPS + 1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        board = (retries, barriers(1, GROUPS + 1).index(0))
     if steps is None:
         ones = gl.full((8, TILE), E4M3_ONE, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
         ones = gl.allocate_shared_memory(v.dtype, [8, TILE], v.layout, ones.to(v.dtype, bitcast=True))

@@ -82,9 +82,40 @@ def _finish(
 
 
 @gluon.jit
-def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, buffer: gl.tensor, ready: gl.tensor) -> None:
-    mbarrier.expect(ready, residual.block_type.nbytes)
-    tma_load(residual, [top, first], ready, buffer)
+def _fetch_residual(
+    residual: gl.tensor, top: gl.tensor, first: gl.tensor, staging: gl.tuple, slot: gl.tensor, SENDING: gl.constexpr
+) -> None:
+    """Into a buffer that is free once only the last SENDING chunks are still on their way out, or at once for None."""
+    if SENDING is not None:
+        tma.store_wait(SENDING)
+        barrier()
+    mbarrier.expect(staging[1].index(slot), residual.block_type.nbytes)
+    tma_load(residual, [top, first], staging[1].index(slot), staging[0].index(slot))
+
+
+@gluon.jit
+def _add_residual(
+    y: gl.tensor, staging: gl.tuple, slot: gl.tensor, phase: gl.tensor, gate: gl.tensor, gate_strides: gl.tuple,
+    at: gl.tuple, live: gl.tensor, valid: gl.tensor, first: gl.tensor, width: gl.tensor, JOB: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    mbarrier.wait(staging[1].index(slot), phase)
+    before = staging[0].index(slot).load(y.type.layout).to(gl.float32)
+    column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, y.type.layout))[None, :]
+    return add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
+
+
+@gluon.jit
+def _send(
+    y: gl.tensor, out: gl.tensor, top: gl.tensor, first: gl.tensor, buffer: gl.tensor, WAITS: gl.constexpr
+) -> None:
+    """A buffer that has just held the residual needs no waiting for."""
+    if WAITS:
+        tma.store_wait(RING - 1)
+        barrier()
+    buffer.store(y.to(out.dtype))
+    hopper.fence_async_shared()
+    barrier()
+    tma_store(out, [top, first], buffer)
 
 
 @gluon.jit
@@ -94,7 +125,6 @@ def _multiply(
     out_strides: gl.tuple, scale_step: gl.tensor, sizes: gl.tuple, count: gl.tensor, rows: gl.tuple, extent: gl.tuple,
     pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, group: gl.tensor,
 ) -> None:  # fmt: skip
-    buffers, arrived = staging[:2]
     SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
     LAYOUT: gl.constexpr = sums_layout(CHUNK, 16)
     scales = None if weight_scales is None and not JOB.one_gate else staging[2]
@@ -116,11 +146,8 @@ def _multiply(
         column_biases = _load_columns(bias, 1, firsts, weight_rows)
         column_gates = _load_columns(shared_gate, 1, firsts, weight_rows)
         if residual is not None:
-            tma.store_wait(0)
-            barrier()
             for i in gl.static_range(RING):
-                slot = group * RING + i
-                _fetch_residual(residual, top, firsts[0] + i * CHUNK, buffers.index(slot), arrived.index(slot))
+                _fetch_residual(residual, top, firsts[0] + i * CHUNK, staging, group * RING + i, 0 if i == 0 else None)
 
         block_scales = own_scales if JOB.x_blocks else None
         left, right, unit, position = sum_tile(pipe, position, steps, group, is_short, block_scales, backwards)
@@ -149,25 +176,14 @@ def _multiply(
                 for i in gl.static_range(RING):
                     first, slot = firsts[0] + half * HALF + i * CHUNK, group * RING + i
                     y = _finish(sums[i], others[i], x_scale, scales, biases, group, half, i * CHUNK, JOB)
-                    if residual is None:
-                        tma.store_wait(RING - 1)
-                        barrier()
-                    else:
-                        mbarrier.wait(arrived.index(slot), half)
-                        before = buffers.index(slot).load(LAYOUT).to(gl.float32)
-                        column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
-                        mask = (column < width) & live
-                        y = add_gated(before, y, own_gate, gate_strides, at, column, mask, valid, JOB.limit)
-                    buffers.index(slot).store(y.to(out.dtype))
-                    hopper.fence_async_shared()
-                    barrier()
-                    tma_store(out, [top, first], buffers.index(slot))
-                    # The buffer before this one is free again.
+                    if residual is not None:
+                        y = _add_residual(
+                            y, staging, slot, half, own_gate, gate_strides, at, live, valid, first, width, JOB
+                        )
+                    _send(y, out, top, first, staging[0].index(slot), residual is None)
                     if residual is not None and half == (1 if i == 0 else 0):
-                        tma.store_wait(1)
-                        barrier()
-                        last, ahead = group * RING + (i + RING - 1) % RING, first + (RING - 1) * CHUNK
-                        _fetch_residual(residual, top, ahead, buffers.index(last), arrived.index(last))
+                        last = group * RING + (i + RING - 1) % RING  # which is free again
+                        _fetch_residual(residual, top, first + (RING - 1) * CHUNK, staging, last, 1)
             left = right
     tma.store_wait(0)
 

@@ -16,6 +16,7 @@ from interfuse.backends.triton.replay import KNOWN_LAYOUT, Replay, record
 
 # Registers per thread at the launch of a Gluon kernel. Its feeding warp then gives its share away.
 HOPPER_OPTIONS = {"num_warps": 4, "maxnreg": 128}
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}  # checks that would be traced only to be dropped
 SHORT_COST = 0.7  # the time of a Gluon kernel's tile of 128 tokens, as a share of one of 192
 
 
@@ -77,7 +78,7 @@ def launcher(
     replays: dict[object, Replay | None] = {}
     current_stream: Any = triton.runtime.driver.active.get_current_stream if on_gpu else None
     only_gpu = torch.cuda.device_count() == 1
-    options = {"enable_fp_fusion": True} | ({"launch_pdl": True} if nvidia_arch(device) >= 90 else {}) | options
+    options = _OPTIONS | ({"launch_pdl": True} if nvidia_arch(device) >= 90 else {}) | options
 
     def launch(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
         if intercept := INTERCEPTOR.get():
