@@ -117,7 +117,7 @@ def plan(
         }  # fmt: skip
     else:
         function, describe = portable_linear.linear_kernel, partial(portable_linear.describe, tile)
-        programs, options, own = cdiv(count, tile.tokens) * across, {"num_warps": tile.warps}, {}
+        programs, options, own = cdiv(count, tile.tokens) * across, {"num_warps": tile.warps}, {"STAGES": tile.stages}
     roles = {0: "x", 1: "weight"} | ({} if store else {3: "out", 8: "out"})  # of the descriptors, by position
 
     def matrix(tensor: Tensor, role: str) -> Any:
@@ -134,7 +134,7 @@ def plan(
         format is not None, x_blocks, weight_blocks, steps[1], element_type(dtype),
     )  # fmt: skip
     run = launcher(
-        function, programs, x.device, {"num_stages": tile.stages} | options, wrap,
+        function, programs, x.device, options, wrap,
         gate_strides=strides["gate"], x_step=steps[0], sizes=conceal(sizes), count=count, rows=rows,
         **own, width=width, depth=depth, JOB=job,
     )  # fmt: skip

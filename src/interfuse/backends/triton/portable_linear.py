@@ -15,20 +15,11 @@ BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so th
 
 
 @triton.jit
-def _weight_rows(first: tl.tensor, width: tl.tensor, HALF: tl.constexpr, JOB: tl.constexpr) -> tl.tuple:
-    """As a row of a tile, and which of them exist."""
-    rows = first + tl.arange(0, HALF)[None, :]
-    return rows, rows < (2 * width if JOB.gated else width)
-
-
-@triton.jit
-def _scaled(y: tl.tensor, scales: tl.tensor, step: tl.tensor, rows: tl.tuple) -> tl.tensor:
-    return y * tl.load(scales + rows[0] * step, rows[1], other=0)
-
-
-@triton.jit
-def _biased(y: tl.tensor, bias: tl.tensor, rows: tl.tuple) -> tl.tensor:
-    return y if bias is None else y + tl.load(bias + rows[0], rows[1], other=0).to(tl.float32)
+def _load_halves(vector: tl.tensor, step: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """A scale or a bias for each column of a tile's halves. As one load it is large enough to be shared by threads."""
+    both = tl.load(vector + rows * step, exists, other=0).to(tl.float32)
+    left, right = tl.split(tl.trans(tl.reshape(both, (2, rows.shape[0] // 2))))
+    return left[None, :], right[None, :]
 
 
 @triton.jit(do_not_specialize=["x_step", "count", "depth"])
@@ -36,7 +27,7 @@ def linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, index: tl.tensor,
     x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, _: tl.tensor,
     gate_strides: tl.tuple, x_step: tl.tensor, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor,
-    depth: tl.tensor, JOB: tl.constexpr,
+    depth: tl.tensor, JOB: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors.
 
@@ -54,20 +45,22 @@ def linear_kernel(
 
     token = token_numbers(block, count, TOKENS)
     own_scales = x_scales + token.to(tl.int64) * x_step
-    left_rows, right_rows = _weight_rows(first, width, HALF, JOB), _weight_rows(second, width, HALF, JOB)
+    place = tl.arange(0, 2 * HALF)
+    weight_rows = place + tl.where(place < HALF, first, second - HALF)
+    exists = weight_rows < (2 * width if JOB.gated else width)
 
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
     right = tl.zeros((TOKENS, HALF), left.dtype)
     take_turn()
-    for step in range(tl.cdiv(depth, DEPTH)):
+    for step in tl.range(tl.cdiv(depth, DEPTH), num_stages=STAGES):  # said here, they cover the scales too
         slab = x.load([block * TOKENS, step * DEPTH])
         left_slab, right_slab = weight.load([first, step * DEPTH]).T, weight.load([second, step * DEPTH]).T
         if JOB.x_blocks:
             x_scale = tl.load(own_scales + step, token < count, other=0)
             left_part, right_part = tl.dot(slab, left_slab) * x_scale, tl.dot(slab, right_slab) * x_scale
             if JOB.weight_blocks:
-                left_part = _scaled(left_part, weight_scales + step, JOB.weight_step, left_rows)
-                right_part = _scaled(right_part, weight_scales + step, JOB.weight_step, right_rows)
+                scales = _load_halves(weight_scales + step, JOB.weight_step, weight_rows, exists)
+                left_part, right_part = left_part * scales[0], right_part * scales[1]
             left, right = left + left_part, right + right_part
         else:
             left = tl.dot(slab, left_slab, left, out_dtype=left.dtype)
@@ -77,11 +70,13 @@ def linear_kernel(
         x_scale = tl.load(own_scales, token < count, other=0)
         left, right = left.to(tl.float32) * x_scale, right.to(tl.float32) * x_scale
     if not JOB.weight_blocks:
-        left = _scaled(left, weight_scales, JOB.weight_step, left_rows)
-        right = _scaled(right, weight_scales, JOB.weight_step, right_rows)
-    halves = _biased(left, bias, left_rows), _biased(right, bias, right_rows)
+        scales = _load_halves(weight_scales, JOB.weight_step, weight_rows, exists)
+        left, right = left * scales[0], right * scales[1]
+    if bias is not None:
+        biases = _load_halves(bias, 1, weight_rows, exists)
+        left, right = left + biases[0], right + biases[1]
     for i in tl.static_range(STEP // HALF):
-        y, start = activate_product(halves[i], halves[1], JOB), first + i * HALF
+        y, start = activate_product(right if i else left, right, JOB), first + i * HALF
         if residual is not None:
             at, live = token_tile(token, count, sizes, True)
             at, valid = with_row(index, rows, at, live)

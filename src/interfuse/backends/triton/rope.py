@@ -201,12 +201,15 @@ def rope_kernel(
         _finish_heads(k_tile, matrix, valid, k_out, k_strides, k_at, live, eps, K_COUNT, HEAD, NORM)
 
 
-def tile_shape(count: int, block: int, across_heads: bool, device: torch.device) -> tuple[int, int, int]:
-    """Tokens and heads of a program's tile, and its warps, for `count` heads of `block` pairs.
+def tile_shape(count: int, dim: int, across_heads: bool, device: torch.device) -> tuple[int, int, int]:
+    """Tokens and heads of a program's tile, and its warps, for `count` heads of `dim` channels.
 
     Small programs are fastest on an H100: 512 pairs on two warps, with as many heads as can share a row of the table.
     """
-    heads = next_power_of_2(count)
+    heads, block = next_power_of_2(count), next_power_of_2(cdiv(dim, 2))
+    if not across_heads and 3 * dim < 4 * block:  # with a third of the lanes idle, one warp has fewer to spare
+        heads = min(heads, max(1, 512 // block))
+        return max(1, 512 // (heads * block)), heads, warps_for(2 * block, 32, device)
     if not across_heads:
         heads = min(heads, 8, max(1, 512 // block))
         while -count % heads > count // 8:  # too many lanes of the last group would idle
@@ -238,7 +241,7 @@ def plan(
     batch, length_of_q, q_heads, dim = q.shape
     k_heads = 0 if k is None else k.shape[2]
     count, block = batch * length_of_q, next_power_of_2(cdiv(dim, 2))
-    tokens, heads, warps = tile_shape(max(q_heads, k_heads), block, norm == "across_heads", q.device)
+    tokens, heads, warps = tile_shape(max(q_heads, k_heads), dim, norm == "across_heads", q.device)
     groups = cdiv(max(q_heads, k_heads), heads)
     q_block, k_block = (next_power_of_2(max(1, cdiv(n, groups))) for n in (q_heads, k_heads))
     run = math.gcd(pairs, cdiv(dim, 2), 16)
