@@ -31,6 +31,12 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tupl
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
 
 
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """What follows from it is computed here. Moved ahead of a loop, it would make the loop spill registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=False, pack=1)
+
+
 @gluon.constexpr_function
 def sums_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
     """Of a product whose operands have `bits` bits."""

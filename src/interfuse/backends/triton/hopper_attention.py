@@ -21,7 +21,7 @@ from interfuse.backends.layout import Ints, row_step
 from interfuse.backends.triton import launch
 from interfuse.backends.triton.attention import QUERIES, average, locate_work
 from interfuse.backends.triton.attention_codes import TILE, key_count
-from interfuse.backends.triton.hopper import advance, barriers, store_product, sums_layout, tma_load
+from interfuse.backends.triton.hopper import advance, barriers, pinned, store_product, sums_layout, tma_load
 from interfuse.backends.triton.hopper_softmax import sums_in_8_bits, sums_in_16_bits
 from interfuse.backends.triton.launch import cdiv
 from interfuse.backends.triton.tiles import conceal, element_type, own_strides, reveal, take_turn
@@ -131,8 +131,7 @@ def _store(
     first: gl.tensor, end: gl.tensor, y: gl.tensor, DTYPE: gl.constexpr,
 ) -> None:  # fmt: skip
     if scales is not None:
-        # Unless the step is pinned here, ptxas spills registers in the loop over the keys.
-        step = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [step], gl.int32, is_pure=False, pack=1)
+        step = pinned(step)
         scales += (work[0] * reveal(job[0][0])).to(gl.int64) * step + work[1]
     store_product(out, strides, scales, step, work[:2], first, end, y, DTYPE)
 

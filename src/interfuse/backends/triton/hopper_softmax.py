@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from interfuse.backends.triton.attention import QUERIES, packed, weigh
 from interfuse.backends.triton.attention_codes import TILE
-from interfuse.backends.triton.hopper import advance, rows_of, sums_layout
+from interfuse.backends.triton.hopper import advance, pinned, rows_of, sums_layout
 
 
 @gluon.jit
@@ -63,27 +63,9 @@ def sums_in_8_bits(
 
 
 @gluon.jit
-def _step_in_16_bits(
-    queries: gl.tensor, ring: gl.tuple, scale: gl.tensor, fresh: gl.tensor, state: gl.tuple, RESCALES: gl.constexpr
-) -> gl.tuple:
-    """Weights are relative to `level`. The keys after the first `fresh` ones come again in the next tile."""
-    keys, values, full, empty = ring
-    level, sums, total, stage, phase = state
-    mbarrier.wait(full.index(2 * stage), phase)
-    scores = warpgroup_mma(queries, keys.index(stage).permute((1, 0)), _zeros(TILE, 16), use_acc=False)
-    mbarrier.arrive(empty.index(2 * stage))
-    if RESCALES:
-        highest = gl.maximum(level, gl.max(scores, 1) * scale)
-        level, carry = highest, gl.exp2(level - highest)
-        sums, total = sums * rows_of(carry, sums)[:, None], total * carry
-    weights = gl.exp2(scores * scale - level[:, None])
-    if fresh is not None:
-        weights = gl.where(gl.arange(0, TILE, gl.SliceLayout(0, scores.type.layout))[None, :] < fresh, weights, 0.0)
-    total += gl.sum(weights, 1)
-    mbarrier.wait(full.index(2 * stage + 1), phase)
-    sums = warpgroup_mma(_as_left(weights.to(values.dtype), sums, 16), values.index(stage), sums)
-    mbarrier.arrive(empty.index(2 * stage + 1))
-    return (level, sums, total) + advance(stage, phase, keys.shape[0])
+def _own_totals(weights: gl.tensor) -> gl.tensor:
+    """Of each of the four threads that share a row."""
+    return gl.sum(gl.sum(gl.reshape(weights, (QUERIES, TILE // 8, 4, 2)), 3), 1)
 
 
 @gluon.jit
@@ -91,16 +73,30 @@ def sums_in_16_bits(
     queries: gl.tensor, ring: gl.tuple, position: gl.tuple, count: gl.tensor, tiles: gl.tensor, scale: gl.tensor,
     careful: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
-    """bf16 has the range to keep all weights relative to the first tile's highest score, which saves a third of the
-    softmax. The sums overflow if a later score is some 80 higher, unless `careful` has the level follow the scores.
+    """Weights are relative to `level`. bf16 has the range to leave that at the first tile's highest score, which saves
+    a third of the softmax. The sums overflow if a later score is some 80 higher, unless `careful` has it follow them.
     """
-    lowest = gl.full((QUERIES,), float("-inf"), gl.float32, gl.SliceLayout(1, sums_layout(TILE, 16)))
-    state = (lowest, _zeros(queries.shape[1], 16), gl.zeros_like(lowest)) + position
+    SCORES: gl.constexpr = sums_layout(TILE, 16)
+    keys, values, full, empty = ring
+    stage, phase = position
+    level = gl.full((QUERIES,), float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
+    sums, totals = _zeros(queries.shape[1], 16), _own_totals(_zeros(TILE, 16))
     rescaled = gl.where(careful, tiles, 1)
-    for step in range(rescaled):
-        state = _step_in_16_bits(
-            queries, ring, scale, gl.where(step == 0, count - (tiles - 1) * TILE, TILE), state, True
-        )
-    for _ in range(rescaled, tiles):
-        state = _step_in_16_bits(queries, ring, scale, None, state, queries.dtype == gl.float16)
-    return state[1], rows_of(state[2], state[1]), state[3:]
+    for step in range(tiles):
+        mbarrier.wait(full.index(2 * stage), phase)
+        scores = warpgroup_mma(queries, keys.index(stage).permute((1, 0)), _zeros(TILE, 16), use_acc=False)
+        mbarrier.arrive(empty.index(2 * stage))
+        if queries.dtype == gl.float16 or step < rescaled:
+            highest = gl.maximum(level, gl.max(scores, 1) * scale)
+            level, carry = highest, gl.exp2(level - highest)
+            sums, totals = sums * rows_of(carry, sums)[:, None], totals * rows_of(carry, totals)[:, None]
+        if step == 0:  # the first tile's last keys come again in the next
+            fresh = pinned(count - (tiles - 1) * TILE)
+            scores = gl.where(gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] < fresh, scores, float("-inf"))
+        weights = gl.exp2(scores * scale - level[:, None])
+        totals += _own_totals(weights)
+        mbarrier.wait(full.index(2 * stage + 1), phase)
+        sums = warpgroup_mma(_as_left(weights.to(values.dtype), sums, 16), values.index(stage), sums)
+        mbarrier.arrive(empty.index(2 * stage + 1))
+        stage, phase = advance(stage, phase, keys.shape[0])
+    return sums, rows_of(gl.sum(totals, 1), sums), (stage, phase)

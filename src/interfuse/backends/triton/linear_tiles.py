@@ -29,6 +29,7 @@ HOPPER = Tile(192, 128, 128, warps=4)  # has a kernel of its own
 # Costs on an H100, as bytes of depth that take as long: of moving a byte for each result, less an epilogue's time, and
 # of the start of torch's FP8 matmul, for one wave of tiles.
 PASS_DEPTH, LAUNCH_DEPTH = 100, 700
+BLOCK_PRODUCTS = 2e10  # that ours sums with block scales in the 0.1 ms that the host takes to start torch's
 
 
 def stack_tiles(count: int, across: int, processors: int) -> tuple[float, int, int]:
@@ -56,6 +57,8 @@ def choose_tile(
         return cdiv(count, tile.tokens) * cdiv(rows, 2 * tile.half)
 
     # torch's would take longer to launch than these take to run.
+    if format == "fp8_block" and on_hopper:
+        return MEDIUM if count * rows * depth <= BLOCK_PRODUCTS else None
     if element == "e4m3" and on_hopper and tiles(DEEP) <= processors:
         return DEEP
     if element == "e4m3" and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
