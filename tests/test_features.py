@@ -191,6 +191,19 @@ def test_feature_keeps_working(feature, name, device, tmp_path):
         assert torch.equal(two_steps(model, inputs), expected)
 
 
+@pytest.mark.parametrize("name", EVERY)
+@torch.no_grad()
+def test_a_patched_class_is_obeyed(name, device, monkeypatch):
+    model, inputs = build(name, device)
+    fuse.accelerate(model)
+    plain, forward = predict(model, inputs), torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: 1.05 * forward(layer, x))
+    patched = predict(model, inputs)
+    fuse.restore(model)
+    torch.testing.assert_close(patched, predict(model, inputs), rtol=0, atol=5e-5)
+    assert distance(patched, plain) > 1e-3
+
+
 @pytest.mark.parametrize(
     ("name", "compile_first"),
     # diffusers compiles neither LTX-2's perturbed attention nor HunyuanVideo's token-replacing blocks.

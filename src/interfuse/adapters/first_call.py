@@ -15,8 +15,8 @@ from interfuse.nn.bare import FUSED, is_bare
 _STATELESS = ("torch.nn.modules.", "diffusers.models.", "peft.tuners.lora.layer", "interfuse.")
 
 
-def is_known(cls: Any) -> bool:
-    return all(str(getattr(code, "__module__", None)).startswith(_STATELESS) for code in (cls, cls.forward))
+def is_known(cls: type) -> bool:
+    return cls.__module__.startswith(_STATELESS)
 
 
 def would_go_unnoticed(block: nn.Module, arguments: Any) -> bool:

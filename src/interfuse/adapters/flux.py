@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import joint, positions
 from interfuse.adapters.patching import Fusion, runs_fused
+from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, project
 from interfuse.nn.stream import Stream, needs, norm_and_rotate
+from interfuse.ops.activation import activation
 from interfuse.ops.linear import epilogue
 
 Rotary = tuple[Tensor, Tensor] | None
 
 
 def modulation(norm: Any, temb: Tensor, parts: int) -> tuple[Tensor, ...]:
-    return project(norm.linear, norm.silu(temb))[:, None].chunk(parts, -1)
+    h = activation(temb) if is_bare(norm.silu, nn.SiLU) else norm.silu(temb)  # ours lets the weight's read start early
+    return project(norm.linear, h)[:, None].chunk(parts, -1)
 
 
 def side(stream: Stream, tables: Any, first: Any, second: Any, ff: Any, clips: bool = False) -> joint.Side:

@@ -7,9 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from interfuse.backends import run_while_tracing
 from interfuse.ops.checks import FLOATS
 
 FUSED = "_interfuse_obstacle"  # an attribute of each fused forward, which holds its obstacle
+
+_LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", "interfuse.")
 
 Obstacle = Callable[[Any], str | None]
 """Why a module's stock code must run for now, if it must. Asked on every call, as hooks and processors come and go."""
@@ -37,9 +40,15 @@ def is_innermost(module: nn.Module, forward: object) -> bool:
     return forward.__func__ is type(module).forward or hasattr(forward.__func__, FUSED)
 
 
+@run_while_tracing
+def _is_patched(cls: Any) -> bool:
+    """Some apps replace the forward of a whole class."""
+    return not str(cls.forward.__module__).startswith(_LIBRARIES)
+
+
 def is_bare(module: nn.Module, cls: type) -> bool:
     """Whether calling `module` would do what `cls` does and no more."""
-    if type(module) is not cls or has_torch_hooks(module):
+    if type(module) is not cls or has_torch_hooks(module) or _is_patched(cls):
         return False
     if "forward" in module.__dict__ and not is_innermost(module, module.forward):
         return False

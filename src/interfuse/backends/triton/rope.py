@@ -207,7 +207,7 @@ def tile_shape(count: int, dim: int, across_heads: bool, device: torch.device) -
     Small programs are fastest on an H100: 512 pairs on two warps, with as many heads as can share a row of the table.
     """
     heads, block = next_power_of_2(count), next_power_of_2(cdiv(dim, 2))
-    if not across_heads and 3 * dim < 4 * block:  # with a third of the lanes idle, one warp has fewer to spare
+    if not across_heads and 3 * dim < 4 * block:  # a third of the lanes would idle, so each takes twice the pairs
         heads = min(heads, max(1, 512 // block))
         return max(1, 512 // (heads * block)), heads, warps_for(2 * block, 32, device)
     if not across_heads:
