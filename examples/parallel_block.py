@@ -20,6 +20,7 @@ arguments = parser.parse_args()
 ranks = int(os.environ["WORLD_SIZE"])
 on_gpus = torch.cuda.device_count() >= ranks
 shape = (ranks // arguments.tp, arguments.tp)
+dist.init_process_group("nccl" if on_gpus else "gloo")
 mesh = init_device_mesh("cuda" if on_gpus else "cpu", shape, mesh_dim_names=("ulysses", "tp"))
 torch.set_default_device(mesh.device_type)
 torch.manual_seed(0)  # every rank makes the same weights and inputs

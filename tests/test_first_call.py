@@ -25,6 +25,7 @@ def replace_processor(block):
         lambda block: setattr(block.attn.to_k, "forward", print),
         lambda block: setattr(block.attn, "to_v", Observer(3, 3).eval()),
         replace_processor,
+        lambda block: block.ff.compile(),
         nn.Module.train,
     ],
 )

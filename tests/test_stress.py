@@ -103,7 +103,7 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(device):
         gc.collect()
         return _function.cache_info().currsize, torch.cuda.memory_allocated(), len(gc.get_objects())
 
-    first = footprint_after([2999, 2048, 1500, 200])  # each of our tiles, with scales for blocks and for rows
+    first = footprint_after([2999, 2048, 1024, 1023, 200])  # each of our tiles, with scales for blocks and for rows
     objects = [footprint_after(range(start, start + MAX_PLANS))[2] for start in (201, 201 + MAX_PLANS)]
     assert footprint_after([200])[:2] == first[:2]
     assert objects[1] < 1.01 * objects[0]

@@ -29,7 +29,7 @@ def would_go_unnoticed(block: nn.Module, arguments: Any) -> bool:
         obstacle = getattr(child.forward, FUSED, None)
         if not is_known(type(child)) or not is_bare(child, type(child)) or child.training:
             return False
-        if obstacle(child) if obstacle else hasattr(child, "processor"):
+        if child._compiled_call_impl or (obstacle(child) if obstacle else hasattr(child, "processor")):
             return False
     return True
 

@@ -23,7 +23,7 @@ from interfuse.ops.quantized import Quantized
 
 Activations = Tensor | Quantized  # quantized only on the way to a layer that `feeding` has asked
 
-TILED_TOKENS = 2048  # with fewer, Hopper's tiles leave too many processors idle
+TILED_TOKENS = 1024  # with fewer, Hopper's tiles leave too many processors idle
 
 
 def not_bare(parent: nn.Module, cls: type, *names: str) -> str | None:
