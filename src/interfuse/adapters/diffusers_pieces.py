@@ -14,8 +14,8 @@ from diffusers.models.attention_dispatch import (
 from diffusers.models.normalization import AdaLayerNormContinuous, FP32LayerNorm, RMSNorm
 from torch import Tensor, nn
 
+from interfuse.adapters.describing import RUNS_FOREIGN_CODE
 from interfuse.adapters.patching import PRECISION, Fusion, runs_fused
-from interfuse.adapters.repeating import RUNS_FOREIGN_CODE
 from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, feeding_from_heads, project, project_all

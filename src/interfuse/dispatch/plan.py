@@ -20,6 +20,7 @@ Plan = Callable[[Tensors], Tensors | None]
 """Runs a call and returns its outputs, or returns None if the tensors are not like those that it was made for."""
 
 _helpers: Any = torch._C._dynamo.guards
+dict_version: Callable[[dict[Any, Any]], int] = _helpers.dict_version  # a new number after each change
 
 # Spelled out for each pattern of tensors, as dataclasses does it: loops over them would double the cost of a call.
 _TEMPLATE = """
@@ -70,6 +71,11 @@ def _distinct_groups(tensors: Tensors) -> tuple[Slots, ...]:
     return tuple(tuple(group.values()) for group in groups)
 
 
+def guard_for(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Tells whether some distinct tensors have the types, layouts and devices of these."""
+    return _helpers.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def allocator(like: Tensor) -> Callable[[], Tensor]:
     shape, strides = tuple(like.shape), like.stride()
     if like.is_cuda and torch.cuda.device_count() == 1:  # it can only serve the current GPU
@@ -85,7 +91,6 @@ def make_plan(
     """A plan for calls like `given`, whose outputs, allocated or given, were `results`."""
     inputs, groups = len(given) - len(results), _distinct_groups(given)
     fresh = {slot: t for slot, t in enumerate(results, inputs) if t is not None and given[slot] is None}
-    guard = partial(_helpers.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    guards = [guard(*(given[slot] for slot in group)).check for group in groups]
+    guards = [guard_for([given[slot] for slot in group]) for group in groups]
     bind = _binder(inputs, len(given), groups, tuple(fresh))
     return bind(guards, [allocator(tensor) for tensor in fresh.values()], kernel, check_overlap)

@@ -106,7 +106,8 @@ class _Recorder(TorchDispatchMode):
         self.last_steps: dict[int, int] = {}
         self.is_complete = True
         for owner in owners:
-            self.adopt(owner)
+            is_new = self.adopt(owner)
+            self.is_complete &= is_new
 
     def adopt(self, tensor: Tensor) -> bool:
         """Gives its storage a slot, and says so, unless it has one."""

@@ -190,8 +190,8 @@ def peak_of(x: tl.tensor, AXIS: tl.constexpr, IN_FLOATS: tl.constexpr = False) -
 
 
 @triton.jit
-def _block_peaks(x: tl.tensor, RUN: tl.constexpr, CROWDED: tl.constexpr) -> tl.tensor:
-    if is_cuda() and not CROWDED:  # floats within a thread's run, and integers between threads
+def _block_peaks(x: tl.tensor, RUN: tl.constexpr, IN_RUNS: tl.constexpr) -> tl.tensor:
+    if is_cuda() and IN_RUNS:  # floats within a thread's run, and integers between threads
         return tl.max(peak_of(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // RUN, RUN)), 3, True), 2)
     else:
         return peak_of(x, 2)
@@ -253,7 +253,8 @@ def store_result(
         else:
             GROUP: tl.constexpr = FORMAT.block if FORMAT.block > 0 else BLOCK
             x = tl.reshape(x, (TOKENS, BLOCK // GROUP, GROUP))
-            scale, inverse = block_scales(_block_peaks(x, min(RUN, GROUP), STORE.crowded), tensor_scale, FORMAT)
+            peaks = _block_peaks(x, min(RUN, GROUP), WIDTH % RUN == 0 and not STORE.crowded)  # odd rows have no runs
+            scale, inverse = block_scales(peaks, tensor_scale, FORMAT)
             blocks = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :]
             where, exists = locate_scales(scales, scale_strides, at, token, blocks, FORMAT, WIDTH)
             tl.store(where, scale, exists & (token < (count + 127) // 128 * 128 if FORMAT.swizzled else live))
