@@ -17,6 +17,7 @@ from interfuse.dispatch.plan import dict_version, guard_for
 RUNS_FOREIGN_CODE: dict[type, Callable[[Any], bool]] = {}
 
 _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
+_SETTLED = _VALUES | {MethodType}
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 _WEIGHT_TABLES = itemgetter("_parameters", "_buffers")
 _OTHER_TABLES = itemgetter("_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -57,42 +58,46 @@ class Description:
 
 def _stamp(modules: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """What changes if any of them is given another attribute, child, hook or weight; and their weights."""
-    states, kinds = list(map(vars, modules)), list(map(type, modules))
+    states: list[Any] = list(map(vars, modules))
     tables = list(chain.from_iterable(map(_WEIGHT_TABLES, states)))
     weights = [weight for table in tables for weight in table.values() if weight is not None]
     versions = map(dict_version, chain(states, tables, *map(_OTHER_TABLES, states)))
     places = chain(map(Tensor.data_ptr, weights), map(Tensor.storage_offset, weights))
-    return [*kinds, *[kind.forward for kind in kinds], *versions, *places], weights
+    return [*_code_of(modules), *versions, *places], weights
+
+
+def _code_of(modules: Sequence[Any]) -> list[Any]:
+    kinds: list[Any] = list(map(type, modules))
+    return kinds + [kind.forward for kind in kinds]
 
 
 class Outline:
     """A block's description, which keeps nothing alive. Checking that it still holds is far cheaper than making it.
 
-    Attributes that can change in place are left out of it.
+    Attributes that can change in place are `loose`, and are left to each call's description.
     """
 
     def __init__(self, block: nn.Module) -> None:
         modules = list(block.modules())
-        self.modules, (self.stamp, weights) = list(map(weakref.ref, modules)), _stamp(modules)
+        self.modules = list(map(weakref.ref, modules))
+        self.stamp, weights = _stamp(modules)
+        self.guard = guard_for(weights)
         self.loose: list[tuple[int, str]] = []
+        numbers = {id(part): number for parts in (modules, weights) for number, part in enumerate(parts)}
         parts: list[Any] = []
         for number, module in enumerate(modules):
             state = vars(module)
-            settled = {name: state[name] for name in sorted(state.keys() - _TORCHS_OWN)}
-            for name, value in settled.items():
-                if type(value) not in _VALUES and type(value) is not MethodType:
-                    self.loose.append((number, name))
-                    settled[name] = type(value).__name__
-            children = {
-                name: None if child is None else modules.index(child) for name, child in module._modules.items()
-            }
-            parts += settled, children, *_WEIGHT_TABLES(state)
-        found, numbers = Description(parts), {id(weight): number for number, weight in enumerate(weights)}
-        self.key, self.addresses = (*self.stamp[: 2 * len(modules)], *found.key), found.addresses
-        self.owners, self.guard = [numbers[id(owner)] for owner in found.owners], guard_for(weights)
+            names = sorted(state.keys() - _TORCHS_OWN)
+            settled = {name: state[name] for name in names if type(state[name]) in _SETTLED}
+            self.loose += [(number, name) for name in names if name not in settled]
+            children = {name: numbers.get(id(child)) for name, child in module._modules.items()}
+            parts += names, settled, children, *_WEIGHT_TABLES(state)
+        found = Description(parts)
+        self.key, self.addresses = (*_code_of(modules), *found.key), found.addresses
+        self.owners = [numbers[id(owner)] for owner in found.owners]
 
     def check(self) -> tuple[list[Tensor], list[Any]] | None:
-        """If it still holds: a weight from each storage, and the attributes that are left out."""
+        """If it still holds: a weight from each storage, and the loose attributes."""
         modules = [module() for module in self.modules]
         if None in modules:
             return None

@@ -1,6 +1,5 @@
 """Compiling the kernels of a sequence of ops side by side, where running it would compile them one after another."""
 
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from importlib import import_module
 import torch
 
 THREADS = 3  # with more, the longest compilation waits for the GIL and ends later
-TURN_SECONDS = 2e-4
 
 _rehearsing = ContextVar("interfuse_rehearsal", default=False)
 
@@ -20,24 +18,12 @@ def is_rehearsing() -> bool:
 
 
 @contextmanager
-def _taking_short_turns() -> Iterator[None]:
-    """A compilation gives up the GIL at each of its many file operations, and would wait 5 ms for it each time."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(min(interval, TURN_SECONDS))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
-
-
-@contextmanager
 def rehearsal(device: torch.device) -> Iterator[None]:
     """Inside it, a kernel's first launch only starts its compilation, so the results of ops mean nothing.
 
     A compilation that fails is left for the real launch to report.
     """
     with (
-        _taking_short_turns(),
         ThreadPoolExecutor(THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool,
         import_module("triton").AsyncCompileMode(pool, ignore_errors=True),
     ):
