@@ -82,40 +82,43 @@ def _finish(
 
 
 @gluon.jit
-def _fetch_residual(
-    residual: gl.tensor, top: gl.tensor, first: gl.tensor, staging: gl.tuple, slot: gl.tensor, SENDING: gl.constexpr
-) -> None:
-    """Into a buffer that is free once only the last SENDING chunks are still on their way out, or at once for None."""
-    if SENDING is not None:
-        tma.store_wait(SENDING)
-        barrier()
+def _fetch_residual(residual: gl.tensor, top: gl.tensor, first: gl.tensor, staging: gl.tuple, slot: gl.tensor) -> None:
     mbarrier.expect(staging[1].index(slot), residual.block_type.nbytes)
     tma_load(residual, [top, first], staging[1].index(slot), staging[0].index(slot))
 
 
 @gluon.jit
-def _add_residual(
-    y: gl.tensor, staging: gl.tuple, slot: gl.tensor, phase: gl.tensor, gate: gl.tensor, gate_strides: gl.tuple,
-    at: gl.tuple, live: gl.tensor, valid: gl.tensor, first: gl.tensor, width: gl.tensor, JOB: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    mbarrier.wait(staging[1].index(slot), phase)
-    before = staging[0].index(slot).load(y.type.layout).to(gl.float32)
-    column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, y.type.layout))[None, :]
-    return add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
+def _send_half(
+    left: gl.tensor, right: gl.tensor, x_scale: gl.tensor, scales: gl.tensor, biases: gl.tensor, residual: gl.tensor,
+    gate: gl.tensor, gate_strides: gl.tuple, tokens: gl.tuple, out: gl.tensor, top: gl.tensor, start: gl.tensor,
+    width: gl.tensor, staging: gl.tuple, group: gl.tensor, half: gl.tensor, JOB: gl.constexpr,
+) -> None:  # fmt: skip
+    """A chunk at a time, each through the buffer that its residual arrives in.
 
-
-@gluon.jit
-def _send(
-    y: gl.tensor, out: gl.tensor, top: gl.tensor, first: gl.tensor, buffer: gl.tensor, WAITS: gl.constexpr
-) -> None:
-    """A buffer that has just held the residual needs no waiting for."""
-    if WAITS:
-        tma.store_wait(RING - 1)
+    Triton traces a loop's body twice for each loop around it, but a function only once.
+    """
+    buffers, arrived = staging[:2]
+    sums, others = _chunks(left), _chunks(right)
+    for i in gl.static_range(RING):
+        first, slot = start + i * CHUNK, group * RING + i
+        y = _finish(sums[i], others[i], x_scale, scales, biases, group, half, i * CHUNK, JOB)
+        if residual is None:
+            tma.store_wait(RING - 1)
+            barrier()
+        else:
+            at, valid, live = tokens
+            mbarrier.wait(arrived.index(slot), half)
+            before = buffers.index(slot).load(y.type.layout).to(gl.float32)
+            column = first + gl.arange(0, CHUNK, gl.SliceLayout(0, y.type.layout))[None, :]
+            y = add_gated(before, y, gate, gate_strides, at, column, (column < width) & live, valid, JOB.limit)
+        buffers.index(slot).store(y.to(out.dtype))
+        hopper.fence_async_shared()
         barrier()
-    buffer.store(y.to(out.dtype))
-    hopper.fence_async_shared()
-    barrier()
-    tma_store(out, [top, first], buffer)
+        tma_store(out, [top, first], buffers.index(slot))
+        if residual is not None and half == (1 if i == 0 else 0):  # the buffer before this one is free again
+            tma.store_wait(1)
+            barrier()
+            _fetch_residual(residual, top, first + (RING - 1) * CHUNK, staging, group * RING + (i + RING - 1) % RING)
 
 
 @gluon.jit
@@ -126,7 +129,6 @@ def _multiply(
     pipe: gl.tuple, staging: gl.tuple, JOB: gl.constexpr, group: gl.tensor,
 ) -> None:  # fmt: skip
     SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
-    LAYOUT: gl.constexpr = sums_layout(CHUNK, 16)
     scales = None if weight_scales is None and not JOB.one_gate else staging[2]
     biases = None if bias is None else staging[3]
     shared_gate, own_gate = gate if JOB.one_gate else None, None if JOB.one_gate else gate
@@ -146,8 +148,10 @@ def _multiply(
         column_biases = _load_columns(bias, 1, firsts, weight_rows)
         column_gates = _load_columns(shared_gate, 1, firsts, weight_rows)
         if residual is not None:
+            tma.store_wait(0)
+            barrier()
             for i in gl.static_range(RING):
-                _fetch_residual(residual, top, firsts[0] + i * CHUNK, staging, group * RING + i, 0 if i == 0 else None)
+                _fetch_residual(residual, top, firsts[0] + i * CHUNK, staging, group * RING + i)
 
         block_scales = own_scales if JOB.x_blocks else None
         left, right, unit, position = sum_tile(pipe, position, steps, group, is_short, block_scales, backwards)
@@ -161,10 +165,11 @@ def _multiply(
                 scales.index(2 * group + i).store(factor * column_scales[i])
             if biases is not None:
                 biases.index(2 * group + i).store(factor * column_biases[i].to(gl.float32))
+        tokens = None
         if residual is not None:
-            token = top + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
+            token = top + gl.arange(0, SLAB, gl.SliceLayout(1, sums_layout(CHUNK, 16)))[:, None]
             at, live = token_tile(token, count, sizes, True)
-            at, valid = with_row(index, rows, at, live)
+            tokens = with_row(index, rows, at, live) + (live,)
         for half in range(1 if JOB.gated else 2):  # unrolled, this would take twice as long to compile
             if out_scales is not None:
                 y = _finish(left, right, x_scale, scales, biases, group, half, 0, JOB)
@@ -172,18 +177,10 @@ def _multiply(
                 own, end = out_scales + first // HALF, gl.where(first < width, count, 0)
                 store_product(out + first, out_strides, own, scale_step, (), top, end, y, JOB.dtype)
             else:
-                sums, others = _chunks(left), _chunks(right)
-                for i in gl.static_range(RING):
-                    first, slot = firsts[0] + half * HALF + i * CHUNK, group * RING + i
-                    y = _finish(sums[i], others[i], x_scale, scales, biases, group, half, i * CHUNK, JOB)
-                    if residual is not None:
-                        y = _add_residual(
-                            y, staging, slot, half, own_gate, gate_strides, at, live, valid, first, width, JOB
-                        )
-                    _send(y, out, top, first, staging[0].index(slot), residual is None)
-                    if residual is not None and half == (1 if i == 0 else 0):
-                        last = group * RING + (i + RING - 1) % RING  # which is free again
-                        _fetch_residual(residual, top, first + (RING - 1) * CHUNK, staging, last, 1)
+                _send_half(
+                    left, right, x_scale, scales, biases, residual, own_gate, gate_strides, tokens, out, top,
+                    firsts[0] + half * HALF, width, staging, group, half, JOB,
+                )  # fmt: skip
             left = right
     tma.store_wait(0)
 
