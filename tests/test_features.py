@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import wraps
 
 import pytest
 import torch
@@ -197,7 +198,7 @@ def test_a_patched_class_is_obeyed(name, device, monkeypatch):
     model, inputs = build(name, device)
     fuse.accelerate(model)
     plain, forward = predict(model, inputs), torch.nn.Linear.forward
-    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: 1.05 * forward(layer, x))
+    monkeypatch.setattr(torch.nn.Linear, "forward", wraps(forward)(lambda layer, x: 1.05 * forward(layer, x)))
     patched = predict(model, inputs)
     fuse.restore(model)
     torch.testing.assert_close(patched, predict(model, inputs), rtol=0, atol=5e-5)

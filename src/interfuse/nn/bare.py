@@ -12,7 +12,8 @@ from interfuse.ops.checks import FLOATS
 
 FUSED = "_interfuse_obstacle"  # an attribute of each fused forward, which holds its obstacle
 
-_LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", "interfuse.")
+# Whose code a stock class's forward may be, or be wrapped in.
+_LIBRARIES = ("torch.", "diffusers.", "transformers.", "kernels.", "peft.", "interfuse.")
 
 Obstacle = Callable[[Any], str | None]
 """Why a module's stock code must run for now, if it must. Asked on every call, as hooks and processors come and go."""
@@ -42,8 +43,8 @@ def is_innermost(module: nn.Module, forward: object) -> bool:
 
 @run_while_tracing
 def _is_patched(cls: Any) -> bool:
-    """Some apps replace the forward of a whole class."""
-    return not str(cls.forward.__module__).startswith(_LIBRARIES)
+    """Some apps replace the forward of a whole class. `functools.wraps` would hide that in its `__module__`."""
+    return not getattr(cls.forward, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
 
 
 def is_bare(module: nn.Module, cls: type) -> bool:
