@@ -56,6 +56,10 @@ class Description:
                 self.is_foreign |= kind in RUNS_FOREIGN_CODE and RUNS_FOREIGN_CODE[kind](x)
 
 
+def _is_settled(value: Any) -> bool:
+    return all(map(_is_settled, value)) if type(value) is tuple else type(value) in _SETTLED
+
+
 def _stamp(modules: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """What changes if any of them is given another attribute, child, hook or weight; and their weights."""
     states: list[Any] = list(map(vars, modules))
@@ -88,7 +92,7 @@ class Outline:
         for number, module in enumerate(modules):
             state = vars(module)
             names = sorted(state.keys() - _TORCHS_OWN)
-            settled = {name: state[name] for name in names if type(state[name]) in _SETTLED}
+            settled = {name: state[name] for name in names if _is_settled(state[name])}
             self.loose += [(number, name) for name in names if name not in settled]
             children = {name: numbers.get(id(child)) for name, child in module._modules.items()}
             parts += names, settled, children, *_WEIGHT_TABLES(state)

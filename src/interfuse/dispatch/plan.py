@@ -21,6 +21,7 @@ Plan = Callable[[Tensors], Tensors | None]
 
 _helpers: Any = torch._C._dynamo.guards
 dict_version: Callable[[dict[Any, Any]], int] = _helpers.dict_version  # a new number after each change
+reinterpret: Callable[..., Tensor] = _helpers._reinterpret_tensor  # `as_strided` in half the time; offsets add up
 
 # Spelled out for each pattern of tensors, as dataclasses does it: loops over them would double the cost of a call.
 _TEMPLATE = """

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from interfuse import backends
 from interfuse.dispatch.op import REGISTERED
-from interfuse.dispatch.plan import allocator
+from interfuse.dispatch.plan import allocator, reinterpret
 
 _ATEN = torch.ops.aten
 _ALLOCATIONS = {_ATEN.empty, _ATEN.empty_like, _ATEN.empty_strided, _ATEN.new_empty}
@@ -29,6 +29,7 @@ class Place(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    shift: int | None = None  # from the start of the slot's own tensor; None if it is that tensor
 
 
 class Slots(NamedTuple):
@@ -46,8 +47,10 @@ class Slots(NamedTuple):
         if type(value) is not Place:
             return type(value)(map(self.fill, value)) if type(value) in (list, tuple) else value
         owner = self.owners[value.slot]
+        if value.shift is None:
+            return owner
         if owner.dtype == value.dtype:
-            return owner.as_strided(value.shape, value.strides, value.offset)
+            return reinterpret(owner, value.shape, value.strides, value.shift)
         view = owner.new_empty(0, dtype=value.dtype)
         return view.set_(owner.untyped_storage(), value.offset, value.shape, value.strides)
 
@@ -66,7 +69,7 @@ def _launch(kernel: backends.Kernel, places: list[Any], offsets: list[tuple[int,
 
 
 def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fresh: list[int], slots: Slots) -> None:
-    result = op(*slots.fill(args), **{name: slots.fill(value) for name, value in kwargs.items()})
+    result = op(*map(slots.fill, args), **{name: slots.fill(value) for name, value in kwargs.items()})
     for number in fresh:
         slots.add(_results(result)[number])
 
@@ -101,7 +104,8 @@ def _intercepting(intercept: Callable[..., None] | None) -> Iterator[None]:
 class _Recorder(TorchDispatchMode):
     def __init__(self, owners: Sequence[Tensor]) -> None:
         super().__init__()
-        self.slots, self.count = WeakIdKeyDictionary(), 0
+        self.slots = WeakIdKeyDictionary()
+        self.wholes: dict[int, Place] = {}  # that of each slot's own tensor
         self.steps: list[Step] = []
         self.last_steps: dict[int, int] = {}
         self.is_complete = True
@@ -113,8 +117,7 @@ class _Recorder(TorchDispatchMode):
         """Gives its storage a slot, and says so, unless it has one."""
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.untyped_storage() in self.slots:
             return False
-        self.count += 1
-        self.slots[tensor.untyped_storage()] = self.count
+        self.slots[tensor.untyped_storage()] = len(self.wholes) + 1
         self.place(tensor)
         return True
 
@@ -124,7 +127,9 @@ class _Recorder(TorchDispatchMode):
         slot = self.slots.get(tensor.untyped_storage(), 0) if is_plain else 0
         self.is_complete &= slot > 0
         self.last_steps[slot] = len(self.steps)
-        return Place(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        place = Place(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        whole = self.wholes.setdefault(slot, place)
+        return place if place == whole else place._replace(shift=place.offset - whole.offset)
 
     def places(self, tree: Any) -> Any:
         return tree_map_only(Tensor, self.place, tree)
@@ -148,7 +153,7 @@ class _Recorder(TorchDispatchMode):
         if op.overloadpacket in _ALLOCATIONS:
             self.steps.append(partial(_allocate, allocator(result)))
         elif fresh or op._schema.is_mutable:
-            self.steps.append(partial(_call, op, places, named_places, fresh))
+            self.steps.append(partial(_call, op._op, places, named_places, fresh))
         return result
 
 
