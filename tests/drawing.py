@@ -124,6 +124,7 @@ class Draw:
 
     def store(self, shape, dtype, format):
         """The keywords that say how and where an op stores its result."""
+        note(f"stored as {format}")
         if format is None:
             return {"out": self.out(shape, dtype)}
         spec = STORES[format]

@@ -1,9 +1,11 @@
+from functools import partial
+
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import DTYPES, assert_rounded, guarded, randn
-from test_quantize import assert_same
+from test_quantize import assert_stored
 from torch._subclasses import FakeTensorMode
 
 import interfuse as fuse
@@ -225,19 +227,19 @@ def test_blocks_of_any_sizes_meet_a_weight_with_row_scales(store, format, tile, 
 @pytest.mark.parametrize("format", [None, "fp8", "int8"])
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
 @pytest.mark.parametrize(("tokens", "dtype"), [(70, torch.float16), (5000, torch.bfloat16)])
-def test_a_matmul_that_quantizes_equals_quantizing_its_result(format, activation, tokens, dtype, backend):
+def test_a_matmul_that_quantizes_stores_the_nearest_codes(format, activation, tokens, dtype, backend):
     if backend != "triton" or not ON_HOPPER:
         pytest.skip("elsewhere they are two steps")
-    x, weight, _ = operands(dtype, (tokens, 272), 17 * 128 * (2 if activation == "swiglu" else 1))
-    x[1], x[2] = 0, x[2] * 30
+    x, weight, bias = operands(dtype, (tokens, 272), 17 * 128 * (2 if activation == "swiglu" else 1))
+    x[1], x[2], bias[:128] = 0, x[2] * 30, 0
     x, weight = (fuse.quantize(t, format) if format else t for t in (x, weight))
     (codes, codes_intact), (scales, scales_intact) = (
         guarded((tokens, 17 * 128), torch.uint8, 16),
         guarded((tokens, 17), torch.float32),
     )
-    out = fuse.Quantized("fp8_block", codes.shape, dtype, codes, scales)
-    fuse.linear(x, weight, activation=activation, quantize="fp8_coarse", out=out)
-    assert_same(out, fuse.quantize(fuse.linear(x, weight, activation=activation), "fp8_coarse"))
+    store = {"quantize": "fp8_coarse", "out": fuse.Quantized("fp8_block", codes.shape, dtype, codes, scales)}
+    multiply = partial(fuse.linear, x, weight, bias, activation=activation)
+    assert_stored(multiply(**store), multiply().double(), store)
     codes_intact(), scales_intact()
 
 

@@ -38,5 +38,6 @@ def test_compiles(target):
         for name in ("attention in 16bit, into fp8_coarse", "matmul into fp8_coarse"):  # with no second kernel
             assembly = found["assembly"][f"{name}, torch.bfloat16"]
             assert "wgmma" in assembly and "e4m3x2" in assembly and assembly.count(".entry") == 1
+        assert found["assembly"]["linear with RoPE in fp8, torch.bfloat16"].count(".entry pack_kernel") == 1
         # Those of the ring alone: the GPU would overwrite what took the place of an unused barrier.
         assert found["assembly"]["linear, swiglu, torch.bfloat16"].count("mbarrier.init") == 6

@@ -12,15 +12,17 @@ import torch.nn.functional as F
 from drawing import drawing, for_many_seeds
 from hypothesis import note
 from oracle import DTYPES, assert_rounded, randn, rounding_error
-from test_linear import ON_HOPPER, use_tile
-from test_quantize import E2M1, assert_same, e4m3, elements_and_steps, rotated, width_for
+from test_linear import HALF_DTYPES, ON_HOPPER, assert_product, use_tile
+from test_linear_rope import exact_heads
+from test_quantize import assert_same, assert_stored, width_for
 
 import interfuse as fuse
 from interfuse.bench.mla import Sizes
-from interfuse.formats import COARSE, FORMATS, SMALLEST_SCALE, STORES
-from interfuse.formats.swizzle import unswizzle
+from interfuse.formats import COARSE, FORMATS
 from interfuse.ops.linear import _OP as LINEAR
 from interfuse.ops.linear import input_format
+from interfuse.ops.linear_rope import _OP as LINEAR_ROPE
+from interfuse.ops.linear_rope import linear_rope
 
 KINDS = ("silu", "gelu", "gelu_tanh", "sigmoid")
 
@@ -38,47 +40,6 @@ def token_count(draw, reach):
 def row_width(draw, reach, format=None):
     width = draw.one_of(draw.number(3, 70), draw.number(3, 70 * reach), 16 * draw.number(1, 8 * reach))
     return width if format is None else width_for(format, width)
-
-
-def assert_stored(result, exact, store, slack=0.0):
-    """As `assert_rounded`, or each code is the nearest to such a value and each scale fits its block."""
-    note(f"stored as {store}")
-    if "quantize" not in store:
-        assert result is store["out"]
-        assert_rounded(result, exact, slack=slack)
-        return
-    assert result.codes is store["out"].codes and result.scales is store["out"].scales and result.shape == exact.shape
-    spec, width, (values, steps) = STORES[store["quantize"]], exact.shape[-1], elements_and_steps(result)
-    slack = (rounding_error(exact, result.dtype) + slack).reshape(-1, width)
-    if size := spec.rotation:
-        slack = slack.unflatten(1, (-1, size)).sum(-1).repeat_interleave(size, 1) / size**0.5
-    exact = rotated(exact, size).reshape(-1, width)
-
-    grids = {"int8": torch.arange(128), "e2m1": torch.tensor(E2M1), "e4m3": e4m3(torch.arange(127).byte())}
-    grid = grids[spec.element].double()
-    nearest = grid[torch.bucketize((exact.abs() / steps).nan_to_num().contiguous(), (grid[1:] + grid[:-1]) / 2)]
-    assert ((values * steps - exact).abs() <= (nearest * steps - exact.abs()).abs() + 2 * slack).all()
-
-    group = spec.block or width
-    low, high = (
-        F.pad(exact.abs() + change, (0, -width % group)).unflatten(1, (-1, group)).amax(-1) / spec.largest
-        for change in (-slack, slack)
-    )
-    if spec.tensor_range and store["tensor_scale"] is None:
-        assert low.max() <= result.tensor_scale * spec.tensor_range / spec.largest <= high.max()
-    elif spec.tensor_range:
-        assert result.tensor_scale == store["tensor_scale"]
-    if spec.scale == "e4m3":
-        unit = result.tensor_scale.double()
-        low, high = low.clamp(max=448 * unit) * 15 / 16 - unit / 1024, high * 17 / 16 + unit / 1024
-    if spec.scale is not None:
-        found, rounding = steps[:, ::group], 256 if spec.coarse else 2 if spec.scale == "e8m0" else 1
-        assert ((low <= found) & (found <= high * rounding + SMALLEST_SCALE)).all()
-    if spec.swizzled:
-        scales = unswizzle(result.scales)
-        assert not scales[len(low) :].any() and not scales[:, low.shape[1] :].any()
-    decoded = rotated(values * steps, size).view(result.shape)
-    assert_rounded(result.dequantize(), decoded, result.dtype)
 
 
 @for_many_seeds()
@@ -198,6 +159,7 @@ def largest_tile(is_forced):
             use_tile(patch, "HOPPER")
         yield
     LINEAR.forget_plans()
+    LINEAR_ROPE.forget_plans()
 
 
 @for_many_seeds()
@@ -247,6 +209,26 @@ def test_linear(backend, reach, seed):
             options |= {"residual": residual, "gate": gate, "rows": rows, "saturate": draw.coin()}
         assert fuse.linear(x, weight, bias, **options, out=out) is out
         assert_rounded(out, exact, slack=slack)
+
+
+@for_many_seeds(share=0.2)
+def test_linear_rope(backend, reach, seed):
+    with drawing(seed, backend) as draw, largest_tile(backend == "triton" and ON_HOPPER):
+        format, dtype = draw.one_of("fp8", "fp8", "int8", "fp8_tensor"), draw.one_of(*HALF_DTYPES)
+        tidy, size = draw.one_of(False, True, True), draw.one_of(128, 128, 128, 40)
+        batch, length, depth = draw.one_of(1, 1, 2), token_count(draw, reach), 16 * draw.number(1, 4 * reach)
+        heads = draw.length(reach), draw.length(reach)
+        width = size * sum(heads) + 16 * draw.number(0, 3 * reach)
+        x, weight = randn(batch, length, depth, dtype=dtype), (randn(width, depth) / depth**0.5).to(dtype)
+        x, weight = (draw.quantized(t, format, tidy) for t in (x, weight))
+        angles = 3 * randn(*draw.one_of((length + 2,), (length, 1), (batch, length, 1)), size // 2)
+        table = fuse.RopeTable(draw.view(angles.cos()), draw.view(angles.sin()))
+        bias = draw.tensor(width, dtype=dtype, optional=True)
+        operands = x, weight, bias, table, draw.tensor(size), draw.tensor(size)
+        options = {"eps": 0.01, "weight_offset": draw.one_of(0.0, 1.0)}
+        out = draw.out((batch, length, width), dtype, contiguous=tidy)
+        assert linear_rope(*operands, heads, **options, out=out) is out
+        assert_product(out, exact_heads(*operands, heads, **options))
 
 
 @pytest.mark.gpu

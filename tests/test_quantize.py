@@ -4,10 +4,12 @@ import math
 
 import pytest
 import torch
-from oracle import DTYPES, randn
+import torch.nn.functional as F
+from oracle import DTYPES, assert_rounded, randn, rounding_error
 
 import interfuse as fuse
-from interfuse.formats import FORMATS, STORES
+from interfuse.formats import FORMATS, SMALLEST_SCALE, STORES
+from interfuse.formats.swizzle import unswizzle
 
 pytestmark = pytest.mark.usefixtures("backend")
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -59,6 +61,46 @@ def assert_same(a, b):
     assert (a.format, a.shape, a.dtype) == (b.format, b.shape, b.dtype)
     for mine, theirs in ((a.codes, b.codes), (a.scales, b.scales), (a.tensor_scale, b.tensor_scale)):
         assert mine is theirs is None or torch.equal(mine, theirs)
+
+
+def assert_stored(result, exact, store, slack=0.0):
+    """As `assert_rounded`, or each code is the nearest to such a value and each scale fits its block."""
+    if "quantize" not in store:
+        assert result is store["out"]
+        assert_rounded(result, exact, slack=slack)
+        return
+    assert result.codes is store["out"].codes and result.scales is store["out"].scales and result.shape == exact.shape
+    spec, width, (values, steps) = STORES[store["quantize"]], exact.shape[-1], elements_and_steps(result)
+    slack = (rounding_error(exact, result.dtype) + slack).reshape(-1, width)
+    if size := spec.rotation:
+        slack = slack.unflatten(1, (-1, size)).sum(-1).repeat_interleave(size, 1) / size**0.5
+    exact = rotated(exact, size).reshape(-1, width)
+
+    grids = {"int8": torch.arange(128), "e2m1": torch.tensor(E2M1), "e4m3": e4m3(torch.arange(127).byte())}
+    grid = grids[spec.element].double()
+    nearest = grid[torch.bucketize((exact.abs() / steps).nan_to_num().contiguous(), (grid[1:] + grid[:-1]) / 2)]
+    assert ((values * steps - exact).abs() <= (nearest * steps - exact.abs()).abs() + 2 * slack).all()
+
+    group = spec.block or width
+    low, high = (
+        F.pad(exact.abs() + change, (0, -width % group)).unflatten(1, (-1, group)).amax(-1) / spec.largest
+        for change in (-slack, slack)
+    )
+    if spec.tensor_range and store["tensor_scale"] is None:
+        assert low.max() <= result.tensor_scale * spec.tensor_range / spec.largest <= high.max()
+    elif spec.tensor_range:
+        assert result.tensor_scale == store["tensor_scale"]
+    if spec.scale == "e4m3":
+        unit = result.tensor_scale.double()
+        low, high = low.clamp(max=448 * unit) * 15 / 16 - unit / 1024, high * 17 / 16 + unit / 1024
+    if spec.scale is not None:
+        found, rounding = steps[:, ::group], 256 if spec.coarse else 2 if spec.scale == "e8m0" else 1
+        assert ((low <= found) & (found <= high * rounding + SMALLEST_SCALE)).all()
+    if spec.swizzled:
+        scales = unswizzle(result.scales)
+        assert not scales[len(low) :].any() and not scales[:, low.shape[1] :].any()
+    decoded = rotated(values * steps, size).view(result.shape)
+    assert_rounded(result.dequantize(), decoded, result.dtype)
 
 
 def uneven(*shape, dtype=BF16):

@@ -125,7 +125,7 @@ def test_long_sequences_compile_whole(name, format, dynamic, device, as_if_long)
 def test_siblings_run_as_one_matmul_until_they_are_moved(name, saved, device, native):
     def run():
         with Recorder() as recorder:
-            return predict(model, inputs), recorder.names.count("interfuse::linear")
+            return predict(model, inputs), sum(name.startswith("interfuse::linear") for name in recorder.names)
 
     model, inputs = build(name, device, BF16)
     fuse.accelerate(model, quantize="int8")

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import interfuse as fuse
 from interfuse.dispatch.op import MAX_PLANS, Op
 from interfuse.ops.attention import at_any_size
+from interfuse.ops.linear_rope import linear_rope
 
 BF16 = torch.bfloat16
 pytest.importorskip("triton")
@@ -137,6 +138,8 @@ def test_results_hold_while_another_process_shares_the_gpu(device):
     calls = [partial(fuse.linear, *codes, weight[0], residual=residual) for residual in (None, x)]
     calls += [partial(fuse.attention, q, q, q, precision=precision) for precision in ("16bit", "8bit")]
     calls += [lambda: fuse.linear(fuse.linear(*codes, activation="gelu_tanh", quantize="fp8_coarse"), codes[1])]
+    tokens, table = fuse.quantize(x[None], "fp8"), fuse.RopeTable.build(len(x), 128, device=device)
+    calls += [partial(linear_rope, tokens, codes[1], None, table, x[0, :128], x[1, :128], (4, 4), eps=1e-6)]
     expected = [call() for call in calls]
     with subprocess.Popen([sys.executable, "-c", rival], stdout=subprocess.PIPE) as process:
         try:

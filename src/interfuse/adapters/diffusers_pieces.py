@@ -19,6 +19,7 @@ from interfuse.adapters.patching import PRECISION, Fusion, runs_fused
 from interfuse.backends.triton.rehearsal import is_rehearsing
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, feeding_from_heads, project, project_all
+from interfuse.nn.stacking import together
 from interfuse.nn.stream import (
     MLP,
     NORMS,
@@ -28,7 +29,9 @@ from interfuse.nn.stream import (
     needs,
     norm_and_rotate,
     norm_options,
+    project_and_rotate,
     rms_norm,
+    rotates_inside,
 )
 from interfuse.ops.attention import attention, pays
 from interfuse.ops.linear import epilogue
@@ -88,6 +91,16 @@ def split_heads(attn: Any, projections: Sequence[Tensor], parts: int = 3) -> lis
 
 def project_heads(attn: Any, layers: Sequence[nn.Module], x: Activations, parts: int = 3) -> list[Tensor]:
     return split_heads(attn, project_all(layers, x), parts)
+
+
+def rotated_heads(attn: Any, layers: Sequence[Any], x: Activations, table: RopeTable | None) -> list[Tensor]:
+    """`project_heads`, with q and k normed and turned."""
+    if rotates_inside(joined := together(layers), x, attn.norm_q, attn.norm_k):
+        widths = [layer.out_features for layer in layers] if len(layers) > 1 else []
+        product = project_and_rotate(joined[0], x, attn.norm_q, attn.norm_k, table, widths)
+        return split_heads(attn, product.split(widths, -1) if widths else [product])
+    q, k, *others = project_heads(attn, layers, x)
+    return [*norm_and_rotate(attn.norm_q, attn.norm_k, q, k, table), *others]
 
 
 def repeated_table(rotary: Any, device: torch.device, pairing: str = "interleaved") -> RopeTable | None:

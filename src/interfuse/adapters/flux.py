@@ -13,7 +13,7 @@ from interfuse.adapters import joint, positions
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
 from interfuse.nn.pieces import Activations, feeding, project
-from interfuse.nn.stream import Stream, needs, norm_and_rotate
+from interfuse.nn.stream import Stream, needs
 from interfuse.ops.activation import activation
 from interfuse.ops.linear import epilogue
 
@@ -77,8 +77,7 @@ def attention(
 
 
 def _single_attention(attn: Any, x: Activations, mask: Tensor | None, rotary: Rotary, **store: Any) -> Activations:
-    q, k, v = shared.project_heads(attn, shared.qkv_layers(attn), x)
-    q, k = norm_and_rotate(attn.norm_q, attn.norm_k, q, k, shared.repeated_table(rotary, q.device))
+    q, k, v = shared.rotated_heads(attn, shared.qkv_layers(attn), x, shared.repeated_table(rotary, x.device))
     return shared.attend(attn, q, k, v, mask, **store)
 
 

@@ -12,14 +12,8 @@ from interfuse.adapters import joint, positions
 from interfuse.adapters.flux import Rotary
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
-from interfuse.nn.pieces import (
-    Activations,
-    feeding,
-    fuses_swiglu_in_rows,
-    project,
-    project_beside,
-    project_rows,
-)
+from interfuse.nn.pieces import Activations, feeding, fuses_swiglu_in_rows, project, project_beside
+from interfuse.nn.stacking import some_rows
 from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate
 from interfuse.ops.activation import activation
 from interfuse.ops.linear import epilogue
@@ -111,23 +105,22 @@ def _side_by_side(
     attn: Any, x: Activations, mask: Tensor | None, rotary: Rotary, arguments: dict[str, Any], **residual: Any
 ) -> Tensor:
     """A single block's attention and SwiGLU, and their one projection. `residual` is as in `MLP.run`."""
-
-    def attend(qkv: Tensor, **store: Any) -> Any:
-        q, k, v = shared.split_heads(attn, [qkv])
-        q, k = norm_and_rotate(attn.norm_q, attn.norm_k, q, k, shared.repeated_table(rotary, q.device))
-        return _attend(attn, q, k, v, mask, **arguments, **store)
-
     up, down, width = attn.to_qkv_mlp_proj, attn.to_out, 3 * attn.inner_dim
+    table = shared.repeated_table(rotary, x.device)
     if fuses_swiglu_in_rows(up, x):
-        mlp = partial(project_rows, up, x, width, 2 * attn.mlp_hidden_dim)
-        return project_beside(
-            down, x, attn.inner_dim, lambda **store: attend(project_rows(up, x, 0, width), **store), mlp, "swiglu",
-            **residual,
-        )  # fmt: skip
+
+        def attend(**store: Any) -> Any:
+            q, k, v = shared.rotated_heads(attn, [some_rows(up, 0, width)], x, table)
+            return _attend(attn, q, k, v, mask, **arguments, **store)
+
+        mlp = partial(project, some_rows(up, width, 2 * attn.mlp_hidden_dim), x)
+        return project_beside(down, x, attn.inner_dim, attend, mlp, "swiglu", **residual)
     product = project(up, x)
     width = product.shape[-1] * width // (width + 2 * attn.mlp_hidden_dim)  # tensor parallelism leaves a share of each
+    q, k, v = shared.split_heads(attn, [product[..., :width]])
+    attended = _attend(attn, *norm_and_rotate(attn.norm_q, attn.norm_k, q, k, table), v, mask, **arguments)
     halves = product[..., width:].chunk(2, -1)
-    return project(down, activation(*halves, prefix=attend(product[..., :width]), **feeding(x.dtype, down)), **residual)
+    return project(down, activation(*halves, prefix=attended, **feeding(x.dtype, down)), **residual)
 
 
 def single_attention(

@@ -21,7 +21,7 @@ from interfuse.nn.pieces import (
     split_streams,
 )
 from interfuse.nn.stacking import together
-from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options
+from interfuse.nn.stream import MLP, Stream, norm_and_rotate, norm_options, project_and_rotate, rotates_inside
 from interfuse.ops.activation import quantize
 from interfuse.ops.adaln import adaln, gated_residual
 from interfuse.ops.rope_table import RopeTable
@@ -74,14 +74,24 @@ def double_attention(
     stacks: list[Any] = [together(own) for own in layers]
     if all(len(stack) == 1 for stack in stacks):
         layers = stacks
-    q, k, v = shared.split_heads(attn, [project_streams(pair[order], streams) for pair in zip(*layers, strict=True)])
     norms = (attn.norm_q, attn.norm_k), (attn.norm_added_q, attn.norm_added_k)
-    parts = zip(split_streams(q, streams), split_streams(k, streams), strict=True)
-    for (norm_q, norm_k), table, part in zip(norms[order], tables[order], parts, strict=True):
-        norm_and_rotate(norm_q, norm_k, *part, table, out=part)
+    q, k, v = _joint_heads(attn, streams, layers[order], norms[order], tables[order])
     attended = attend(q, k, v, **feeding_from_heads(q, attn.to_out[0], attn.to_add_out))
     image_part, text_part = split_streams(attended, streams)[order]
     return shared.project_out(attn, image_part), project(attn.to_add_out, text_part)
+
+
+def _joint_heads(attn: Any, streams: Sequence[Activations], layers: Any, norms: Any, tables: Any) -> list[Tensor]:
+    """q, k and v of the streams in one sequence. The other arguments hold each stream's own."""
+    if all(rotates_inside(own, x, *pair) for own, x, pair in zip(layers, streams, norms, strict=True)):
+        product, parts = joint_sequence(streams, layers[0][0].out_features)
+        for (layer,), x, pair, table, part in zip(layers, streams, norms, tables, parts, strict=True):
+            project_and_rotate(layer, x, pair[0], pair[1], table, out=part)
+        return shared.split_heads(attn, [product])
+    q, k, v = shared.split_heads(attn, [project_streams(both, streams) for both in zip(*layers, strict=True)])
+    for pair, table, *part in zip(norms, tables, split_streams(q, streams), split_streams(k, streams), strict=True):
+        norm_and_rotate(pair[0], pair[1], part[0], part[1], table, out=part)
+    return [q, k, v]
 
 
 def text_first_tables(rotary: Any, text: Activations) -> list[RopeTable | None]:

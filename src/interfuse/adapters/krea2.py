@@ -9,8 +9,8 @@ from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters import positions
 from interfuse.adapters.patching import Fusion, runs_fused
 from interfuse.nn.bare import is_bare
-from interfuse.nn.pieces import feeding, project, project_all
-from interfuse.nn.stream import MLP, NORMS, Stream, needs, norm_and_rotate, rms_norm, sequential_block
+from interfuse.nn.pieces import feeding, project
+from interfuse.nn.stream import MLP, NORMS, Stream, needs, rms_norm, sequential_block
 from interfuse.ops.activation import activation
 
 NORMS[stock.Krea2RMSNorm] = lambda norm: rms_norm(norm) | {"weight_offset": 1.0}
@@ -49,13 +49,12 @@ def attention(
 ) -> Tensor:  # fmt: skip
     if kwargs:
         return NotImplemented
-    *heads, gate = project_all(_projections(self), hidden_states)
-    q, k, v = shared.split_heads(self, heads)
-    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, shared.repeated_table(image_rotary_emb, q.device))
+    table = shared.repeated_table(image_rotary_emb, hidden_states.device)
+    q, k, v, gate = shared.rotated_heads(self, _projections(self), hidden_states, table)
     if (group := q.shape[2] // k.shape[2]) > 1:  # not every attention back end takes grouped keys
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     attended, layer = shared.attend(self, q, k, v, attention_mask), self.to_out[0]
-    return project(layer, activation(gate, attended, kind="sigmoid", **feeding(gate.dtype, layer)))
+    return project(layer, activation(gate.flatten(2), attended, kind="sigmoid", **feeding(gate.dtype, layer)))
 
 
 def final_layer(self: Any, hidden_states: Tensor, temb: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from interfuse.adapters import diffusers_pieces as shared
 from interfuse.adapters.patching import Fusion
 from interfuse.nn.bare import is_bare
-from interfuse.nn.stream import MLP, Stream, needs, norm_and_rotate, norm_options
+from interfuse.nn.stream import MLP, Stream, needs, norm_options
 from interfuse.ops.rope_table import RopeTable
 
 _NORMS = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
@@ -44,9 +44,8 @@ def attention(
 ) -> Tensor:  # fmt: skip
     if cross_attention_kwargs:
         return NotImplemented
-    q, k, v = shared.project_heads(self, shared.qkv_layers(self, fusable=False), hidden_states)
     table = None if freqs_cis is None else RopeTable.from_complex(freqs_cis[:, :, None])
-    q, k = norm_and_rotate(self.norm_q, self.norm_k, q, k, table)
+    q, k, v = shared.rotated_heads(self, shared.qkv_layers(self, fusable=False), hidden_states, table)
     if attention_mask is not None and attention_mask.dim() == 2:
         attention_mask = attention_mask[:, None, None]
     return shared.attend_and_project(self, q, k, v, attention_mask)

@@ -11,6 +11,7 @@ import interfuse as fuse
 from interfuse.bench.formulas import as_list
 from interfuse.formats import COARSE
 from interfuse.ops.attention import at_any_size
+from interfuse.ops.linear_rope import linear_rope
 from interfuse.ops.mla import mla_projection
 
 CHECKED_FORMATS = ("fp8", "fp8_tensor", "fp8_block", "int8", "int8_convrot", "mxfp8", "nvfp4")
@@ -73,6 +74,8 @@ def calls(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], An
     cases["matmul into fp8_coarse"] = partial(fuse.linear, tokens, randn(512, 72) / 8, quantize=COARSE)
     uneven = randn(count, 384) * randn(count, 3).mul(2).exp().repeat_interleave(128, 1).clamp(max=16)
     cases["linear of blocks in fp8"] = partial(_quantized_linear, uneven, randn(496, 384) / 16, None, "fp8", COARSE)
+    turning = uneven[None].tanh(), randn(496, 384) / 16, randn(2, 128), tokens[:, :64]
+    cases["linear with RoPE in fp8"] = partial(_turning_linear, *turning)
     cases["linear, few tokens in fp8_block"] = partial(_quantized_linear, rotatable[0, :3], square, None, "fp8_block")
     for format in ("fp8_block", "nvfp4"):
         cases[f"linear, weight alone in {format}"] = partial(_decoding_linear, rotatable, square, format)
@@ -88,6 +91,11 @@ def _quantized_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, format: str, x_format: str | None = None
 ) -> Tensor:
     return fuse.linear(fuse.quantize(x, x_format or format), fuse.quantize(weight, format), bias)
+
+
+def _turning_linear(x: Tensor, weight: Tensor, norms: Tensor, angles: Tensor) -> Tensor:
+    codes, table = [fuse.quantize(t, "fp8") for t in (x, weight)], fuse.RopeTable(angles.cos(), angles.sin())
+    return linear_rope(codes[0], codes[1], None, table, norms[0], norms[1], (1, 1), eps=1e-6)
 
 
 def _mla(x: Tensor, qkv_a: Tensor, q_b: Tensor, w_kc: Tensor) -> tuple[Tensor, ...]:

@@ -117,12 +117,6 @@ def fuses_swiglu_in_rows(layer: Any, x: Activations) -> bool:
     return is_coded and runs_hopper_kernels(x.device)
 
 
-def project_rows(layer: Any, x: Activations, start: int, length: int, **stages: Any) -> Tensor:
-    """Some of a layer's outputs."""
-    bias = None if layer.bias is None else layer.bias.narrow(0, start, length).to(x.dtype)
-    return linear(x, layer.weight.narrow(0, start, length), bias, **stages)
-
-
 def project_beside(
     down: Any, x: Activations, width: int, attend: Callable[..., Any], up: Callable[..., Any], kind: str,
     **residual: Any,

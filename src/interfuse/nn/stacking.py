@@ -18,14 +18,19 @@ from interfuse.ops.quantized import Quantized
 
 
 class Stack(NamedTuple):
-    """Stands in for its layers, with their outputs side by side."""
+    """Stands in for some layers, with their outputs side by side, or for some of one layer's outputs."""
 
-    weight: Quantized
+    weight: Any
     bias: Tensor | None
     out_features: int
 
     def forward(self, x: Any, **stages: Any) -> Tensor:
         return linear(x, self.weight, None if self.bias is None else self.bias.to(x.dtype), **stages)
+
+
+def some_rows(layer: Any, start: int, length: int) -> Stack:
+    bias = None if layer.bias is None else layer.bias.narrow(0, start, length)
+    return Stack(layer.weight.narrow(0, start, length), bias, length)
 
 
 def _parts(layers: Sequence[Any]) -> list[list[Any]] | None:

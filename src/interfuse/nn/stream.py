@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from interfuse.nn.bare import Obstacle, is_bare
-from interfuse.nn.pieces import Activations, feeding, project, project_all, project_for
+from interfuse.nn.pieces import Activations, feeding, is_direct, project, project_all, project_for
 from interfuse.nn.stacking import together
 from interfuse.ops.activation import activation
 from interfuse.ops.adaln import adaln, gated_residual, residual_adaln
 from interfuse.ops.linear import epilogue
+from interfuse.ops.linear_rope import linear_rope
+from interfuse.ops.quantized import Quantized
 from interfuse.ops.rope import rms_rope
 from interfuse.ops.rope_table import RopeTable
 from interfuse.ops.rows import Rows, narrow_rows
@@ -47,6 +49,24 @@ def norm_and_rotate(
     norm, k_weight = norm_options(norm_q), None if k is None else norm_k.weight
     offset = norm.get("weight_offset", 0.0)
     return rms_rope(q, k, table, norm["weight"], k_weight, eps=norm["eps"], weight_offset=offset, **options)
+
+
+def rotates_inside(layers: Sequence[Any], x: Activations, norm_q: Any, norm_k: Any) -> bool:
+    """Whether these layers are one quantized matmul, which `project_and_rotate` can run."""
+    has_weights = norm_q.weight is not None and norm_k.weight is not None
+    return len(layers) == 1 and isinstance(x, Quantized) and has_weights and is_direct(layers[0], x)
+
+
+def project_and_rotate(
+    layer: Any, x: Any, norm_q: Any, norm_k: Any, table: RopeTable | None, widths: Sequence[int] = (), **out: Any
+) -> Tensor:
+    """`layer(x)`, with `norm_and_rotate` of q and k. These lead its outputs, as thirds unless `widths` are given."""
+    norm, bias = norm_options(norm_q), None if layer.bias is None else layer.bias.to(x.dtype)
+    q_heads, k_heads = (width // len(norm["weight"]) for width in widths[:2] or [layer.out_features // 3] * 2)
+    return linear_rope(
+        x, layer.weight, bias, table, norm["weight"], norm_k.weight, (q_heads, k_heads),
+        eps=norm["eps"], weight_offset=norm.get("weight_offset", 0.0), **out,
+    )  # fmt: skip
 
 
 def is_bare_norm(norm: Any) -> bool:

@@ -53,7 +53,7 @@ def linear(
         up_first: for "swiglu", the halves come in the other order.
         residual, gate, rows, saturate: as x and the rest in `gated_residual`.
         weight_only: leave x as it is on every device.
-        quantize, tensor_scale: return the rounded result as a `Quantized`; see `interfuse.quantize`. Not with a
+        quantize, tensor_scale: return the result as a `Quantized`; see `interfuse.quantize`. Not with a
             residual. On an H100 a large matmul writes "fp8_coarse" itself.
         out: where to write. It may be the residual, or a slice of a larger buffer.
     """
@@ -84,7 +84,7 @@ def linear(
         tensors, formats = (x, weight, bias, residual, gate, index, None, None, None, None, *outs), (None, None)
     dtype: Any = getattr(x, "dtype", None)
     result, out_scales = _OP.run(tensors, (segments, activation, up_first, saturate, *formats, quantize, dtype))
-    return result if quantize is None else _operand(format_of(quantize), result, out_scales, None, dtype)
+    return result if quantize is None else as_operand(format_of(quantize), result, out_scales, None, dtype)
 
 
 def _then_quantize(x: Any, weight: Any, bias: Any, activation: str | None, up_first: bool, **store: Any) -> Quantized:
@@ -197,7 +197,7 @@ def _quantized_matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out:
             out.copy_(F.linear(*operands, None if bias is None else bias.float()))
 
 
-def _operand(format: str, codes: Tensor, scales: Any, tensor_scale: Any, dtype: torch.dtype) -> Quantized:
+def as_operand(format: str, codes: Tensor, scales: Any, tensor_scale: Any, dtype: torch.dtype) -> Quantized:
     """An operand of the op, whose rows are whole blocks."""
     shape = (*codes.shape[:-1], codes.shape[-1] * (2 if format == "nvfp4" else 1))
     return Quantized(format, shape, dtype, codes, scales, tensor_scale)
@@ -212,11 +212,11 @@ def _composite(
     operands: Any = (x, weight)
     if format is not None:
         operands = (
-            _operand(x_format, x, x_scales, x_tensor_scale, dtype),
-            _operand(format, weight, weight_scales, weight_tensor_scale, dtype),
+            as_operand(x_format, x, x_scales, x_tensor_scale, dtype),
+            as_operand(format, weight, weight_scales, weight_tensor_scale, dtype),
         )
     if store is not None:
-        result = _operand(format_of(store), out, out_scales, None, dtype)
+        result = as_operand(format_of(store), out, out_scales, None, dtype)
         _then_quantize(operands[0], operands[1], bias, activation, up_first, quantize=store, out=result)
         return
     fits_in_out = activation != "swiglu" and (residual is None or residual.data_ptr() != out.data_ptr())
@@ -231,7 +231,7 @@ def _composite(
     )  # fmt: skip
 
 
-def _check(
+def check_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, rows: Tensor | None,
     x_scales: Any, x_tensor_scale: Any, weight_scales: Any, weight_tensor_scale: Any,
     segments: tuple[int, ...] | None, activation: str | None, up_first: bool, saturate: bool, x_format: Any,
@@ -245,8 +245,8 @@ def _check(
         check_dtype("weight", weight, (dtype,))
     else:
         for name, operand in (
-            ("x", _operand(x_format, x, x_scales, x_tensor_scale, dtype)),
-            ("weight", _operand(format, weight, weight_scales, weight_tensor_scale, dtype)),
+            ("x", as_operand(x_format, x, x_scales, x_tensor_scale, dtype)),
+            ("weight", as_operand(format, weight, weight_scales, weight_tensor_scale, dtype)),
         ):
             check_storage(name, operand.format, operand.shape, operand.codes, operand.scales, operand.tensor_scale)
     check_dtype("bias", bias, (dtype,))
@@ -287,6 +287,6 @@ _OP = Op(
         "SymInt[]? segments, str? activation, bool up_first, bool saturate, str? x_format, str? format, str? store, "
         "ScalarType dtype"
     ),
-    check=_check,
+    check=check_linear,
     composite=_composite,
 )

@@ -1,5 +1,6 @@
 """Rotary embedding of q and k in one launch, with or without an RMSNorm before it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -78,8 +79,9 @@ def rms_rope(
     return OP.run(tensors, (pairing, norm, weight_offset, eps))
 
 
-def _check_table(shape: tuple[int, ...], name: str, x: Tensor, positions: Tensor | None) -> None:
-    batch, length, heads, dim = x.shape
+def check_table(shape: tuple[int, ...], name: str, x: Sequence[int], positions: Tensor | None) -> None:
+    """For a table and a q or k of these shapes."""
+    batch, length, heads, dim = x
     if not 0 < 2 * shape[-1] <= dim:
         raise ValueError(
             f"the table must have 1 to {dim // 2} pairs for heads of {dim}, got {shape[-1]}; "
@@ -95,7 +97,7 @@ def _check_table(shape: tuple[int, ...], name: str, x: Tensor, positions: Tensor
             f"the table must broadcast to [B, S, H] = {(batch, length, heads)} of {name}, got {shape[:-1]}; "
             "a [B, S, r/2] table needs a head axis, as in cos[:, :, None]"
         )
-    elif len(shape) == 3 and shape[1] == x.shape[1] > 1 and shape[0] in (1, batch):
+    elif len(shape) == 3 and shape[1] == x[1] > 1 and shape[0] in (1, batch):
         raise ValueError(f"a table of shape {shape} could be [S, H, r/2] or [B, S, r/2] here; give it all four axes")
 
 
@@ -123,7 +125,7 @@ def _check(
         check_dtype(f"{name}_weight", weight)
         check_shape(f"{name}_weight", weight, (width,), meaning)
         if table is not None:
-            _check_table(tuple(table), name, x, positions)
+            check_table(tuple(table), name, x.shape, positions)
         outputs.append(Output(x, None, replaces=(name,)))
     if positions is not None:
         if table is None:

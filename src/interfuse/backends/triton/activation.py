@@ -47,11 +47,11 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _activate_roughly(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """To within |x| / 4096, by NVIDIA's tanh, in half the time."""
+def _activate_roughly(x: tl.tensor, KIND: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    """To within |x| / 4096, by NVIDIA's tanh, in half the time. x comes multiplied by UNIT."""
     if is_cuda() and (KIND == "silu" or KIND == "gelu_tanh"):
-        half = 0.5 * x
-        angle = half if KIND == "silu" else x * (0.7978845608028654 + 0.035677408136300125 * (x * x))
+        half = x * (0.5 / UNIT)
+        angle = half if KIND == "silu" else half * (1.5957691216057308 + 0.285419265090401 * (half * half))
         return half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [angle], tl.float32, True, 1)
     else:
         return activate(x, KIND)
@@ -62,7 +62,7 @@ def activate_product(y: tl.tensor, other: tl.tensor, JOB: tl.constexpr) -> tl.te
     """A matmul's activation. If it is gated, `other` holds the same columns of the weight's second half."""
     KIND: tl.constexpr = "silu" if JOB.gated else JOB.kind
     x, up = (other, y) if JOB.gated and JOB.up_first else (y, other)
-    x = _activate_roughly(x, KIND) if JOB.coded else activate(x, KIND)
+    x = _activate_roughly(x, KIND, JOB.unit) if JOB.coded else activate(x, KIND)
     return x * up if JOB.gated else x
 
 

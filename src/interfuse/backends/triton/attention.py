@@ -17,7 +17,7 @@ from interfuse.backends.layout import row_step
 from interfuse.backends.triton import attention_codes, fits_attention_kernels, has_hopper_kernels, launch
 from interfuse.backends.triton.attention_codes import SHARES, SPREAD_BITS, TILE, as_operand, key_count
 from interfuse.backends.triton.codes import as_bits, as_float
-from interfuse.backends.triton.launch import cdiv, launcher
+from interfuse.backends.triton.launch import cdiv, launcher, run_on
 from interfuse.backends.triton.tiles import conceal, own_strides, reveal, store, take_turn
 from interfuse.formats import COARSE, STORES
 
@@ -160,7 +160,7 @@ def _in_16_bits(
             order, counts = _kept_first(key_mask)
             order = order.where(key_mask.gather(1, order), order[:, :1])  # a tile may reach past the keys that are kept
             k, v = (_gathered(x, order) for x in (k, v))
-        return _run(attend, q, k, v, None, None, None, counts, *outs)
+        return run_on(attend, q, k, v, None, None, None, counts, *outs)
 
     return kernel
 
@@ -210,14 +210,10 @@ def _in_8_bits(
         q_codes, q_scales = integers(q_tiles * TILE.value, dim), floats(q_tiles * TILE.value)
         k_codes, k_scales = integers(k_tiles * TILE.value, dim), floats(k_tiles)
         v_codes = q.new_empty(k_tiles * dim, TILE.value, dtype=torch.uint8)
-        _run(quantize_queries, q, None, None, None, q_codes, q_scales)
-        _run(survey, k, v, order, counts, surveys)
-        _run(quantize_values, v, order, counts, surveys, v_codes, v_scales)
-        _run(quantize_keys, k, order, counts, surveys, k_codes, k_scales)
-        _run(attend, q_codes, k_codes, v_codes, q_scales, k_scales, v_scales, counts, *outs)
+        run_on(quantize_queries, q, None, None, None, q_codes, q_scales)
+        run_on(survey, k, v, order, counts, surveys)
+        run_on(quantize_values, v, order, counts, surveys, v_codes, v_scales)
+        run_on(quantize_keys, k, order, counts, surveys, k_codes, k_scales)
+        run_on(attend, q_codes, k_codes, v_codes, q_scales, k_scales, v_scales, counts, *outs)
 
     return kernel
-
-
-def _run(kernel: Kernel, *tensors: Tensor | None) -> object:
-    return kernel(tensors, [0 if tensor is None else tensor.data_ptr() for tensor in tensors])

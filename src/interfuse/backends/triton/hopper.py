@@ -49,6 +49,13 @@ def rows_of(x: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
 
 
+@gluon.jit
+def coarse_block(y: gl.tensor) -> gl.tuple:
+    """Each row's scale as an FP8 block, and the values in units of it."""
+    scale, inverse = block_scales(peak_of(y, 1, True), None, BLOCKS)
+    return scale, y * inverse[:, None]
+
+
 @gluon.constexpr_function
 def _runs_layout(columns: int, run: int) -> gl.DistributedLinearLayout:
     """That of a product's sums, but with 4 or 8 neighbouring columns in each thread, where it has 2."""
@@ -70,9 +77,8 @@ def store_product(
     """
     y = gl.convert_layout(y.to(DTYPE), _runs_layout(y.shape[1], 4))
     if scales is not None:
-        y = widen(y)
-        scale, inverse = block_scales(peak_of(y, 1, True), None, BLOCKS)
-        y = gl.convert_layout(to_e4m3(y * inverse[:, None], True), _runs_layout(y.shape[1], 8))
+        scale, y = coarse_block(widen(y))
+        y = gl.convert_layout(to_e4m3(y, True), _runs_layout(y.shape[1], 8))
     token = first + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     column = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
     gl.store(locate(out, strides, at + (token,), column), y, token < end)

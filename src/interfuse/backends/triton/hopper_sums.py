@@ -16,6 +16,7 @@ from interfuse.backends.triton.tiles import near_inverse
 GROUPS, SLAB, HALF = gl.constexpr(3), gl.constexpr(64), gl.constexpr(128)  # a group sums SLAB tokens by 2 * HALF
 STAGES, DEPTH_BYTES = gl.constexpr(3), 128
 BAND = gl.constexpr(12)  # rows of tiles that are worked through together
+SHALLOW_BYTES = gl.constexpr(4096)  # of a row of x, up to which the L2 has room for a band of twice as many
 RUN = gl.constexpr(8)  # block scales of a row that are loaded and compared together
 
 
@@ -36,10 +37,11 @@ def place_tile(tile: gl.tensor, extent: gl.tuple, JOB: gl.constexpr) -> gl.tuple
     is_short = tile >= extent[0] * across
     above = gl.where(is_short, extent[0], 0)
     tile -= above * across
-    band, within = tile // (BAND * across), tile % (BAND * across)
-    height = gl.minimum(gl.where(is_short, extent[1], extent[0]) - band * BAND, BAND)
+    rows = gl.where(extent[3] * (1 if JOB.coded else 2) <= SHALLOW_BYTES, 2 * BAND, BAND)
+    band, within = tile // (rows * across), tile % (rows * across)
+    height = gl.minimum(gl.where(is_short, extent[1], extent[0]) - band * rows, rows)
     first = gl.where(band % 2 == 0, within // height, across - 1 - within // height) * STEP
-    top = (above * GROUPS + (band * BAND + within % height) * gl.where(is_short, GROUPS - 1, GROUPS)) * SLAB
+    top = (above * GROUPS + (band * rows + within % height) * gl.where(is_short, GROUPS - 1, GROUPS)) * SLAB
     return top, (first, first + (extent[2] if JOB.gated else HALF)), is_short
 
 
@@ -84,6 +86,12 @@ def _load_run(rows: gl.tensor, start: gl.tensor, steps: gl.tensor, backwards: gl
 
 
 @gluon.jit
+def first_runs(rows: gl.tensor, steps: gl.tensor, backwards: gl.tensor) -> gl.tuple:
+    """For an x that has a scale for each step."""
+    return rows, _load_run(rows, 0, steps, backwards), _load_run(rows, 1, steps, backwards)
+
+
+@gluon.jit
 def _scale_at(run: gl.tensor, place: gl.tensor) -> gl.tensor:
     return gl.sum(gl.where(_places() == place, run, 0.0), 1)
 
@@ -112,15 +120,16 @@ def _change_unit(unit: gl.tensor, least: gl.tensor, scale: gl.tensor) -> gl.tupl
 
 @gluon.jit
 def _step(
-    left: gl.tensor, right: gl.tensor, pipe: gl.tuple, position: gl.tuple, group: gl.tensor, is_short: gl.tensor
+    left: gl.tensor, right: gl.tensor, pipe: gl.tuple, position: gl.tuple, group: gl.tensor, is_short: gl.tensor,
+    ADDS: gl.constexpr = True,
 ) -> gl.tuple:  # fmt: skip
     """A group's two halves of a tile after one more step of the depth, and its new position in the ring."""
     x_tiles, weight_tiles, full, empty = pipe
     stage, phase = position
     mbarrier.wait(full.index(stage), phase)
     slab = x_tiles.index(stage * GROUPS + group)
-    left = warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
-    right = warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
+    left = warpgroup_mma(slab, weight_tiles.index(stage * 2).permute((1, 0)), left, use_acc=ADDS, is_async=True)
+    right = warpgroup_mma(slab, weight_tiles.index(stage * 2 + 1).permute((1, 0)), right, use_acc=ADDS, is_async=True)
     left, right = warpgroup_mma_wait(0, (left, right))
     mbarrier.arrive(empty.index(stage))
     if is_short and group == 0:  # for the last group, which has left once the short tiles begin
@@ -129,24 +138,29 @@ def _step(
 
 
 @gluon.jit
-def sum_tile(
-    pipe: gl.tuple, position: gl.tuple, steps: gl.tensor, group: gl.tensor, is_short: gl.tensor,
-    block_scales: gl.tensor, backwards: gl.tensor,
+def begin_tile(pipe: gl.tuple, position: gl.tuple, group: gl.tensor, is_short: gl.tensor) -> gl.tuple:
+    """A group's two halves of a tile after its first step, and the new position."""
+    SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
+    unused = gl.zeros((SLAB, HALF), gl.int32 if pipe[0].dtype == gl.int8 else gl.float32, SUMS)
+    return _step(unused, unused, pipe, position, group, is_short, False)
+
+
+@gluon.jit
+def finish_tile(
+    left: gl.tensor, right: gl.tensor, pipe: gl.tuple, position: gl.tuple, steps: gl.tensor, group: gl.tensor,
+    is_short: gl.tensor, runs: gl.tuple, backwards: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
-    """A group's two halves of a tile, each row's unit if x has a scale for each step, and the new position.
+    """The halves after the other steps, each row's unit if there are `first_runs`, and the new position.
 
     There are no registers for a second set of sums. So a row's stay in the tensor cores, in units of its latest scale,
     and are converted when that changes. Doing so at every step takes a fifth longer; coarse scales seldom need it.
     """
-    SUMS: gl.constexpr = sums_layout(HALF, pipe[0].dtype.primitive_bitwidth)
-    left = gl.zeros((SLAB, HALF), gl.int32 if pipe[0].dtype == gl.int8 else gl.float32, SUMS)
-    right, unit = gl.zeros_like(left), 1.0
-    if block_scales is None:
-        for _ in range(steps):
+    unit = 1.0
+    if runs is None:
+        for _ in range(1, steps):
             left, right, position = _step(left, right, pipe, position, group, is_short)
     else:
-        head, coming = _load_run(block_scales, 0, steps, backwards), _load_run(block_scales, 1, steps, backwards)
-        left, right, position = _step(left, right, pipe, position, group, is_short)  # while the scales arrive
+        block_scales, head, coming = runs
         unit = _scale_at(head, 0)
         least = gl.full_like(unit, 2.0**-126)
         for start in range(1, steps, RUN):

@@ -102,3 +102,7 @@ def launcher(
                 kernel[(programs,)](*tensors, *fixed, **options)
 
     return launch
+
+
+def run_on(kernel: Kernel, *tensors: torch.Tensor | None) -> object:
+    return kernel(tensors, [0 if tensor is None else tensor.data_ptr() for tensor in tensors])

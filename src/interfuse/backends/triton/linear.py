@@ -18,7 +18,7 @@ from interfuse.backends.triton.launch import cdiv, launcher
 from interfuse.backends.triton.linear_tiles import HOPPER, choose_tile, stack_tiles
 from interfuse.backends.triton.matvec import matvec_launcher
 from interfuse.backends.triton.rows import modulated_layout
-from interfuse.backends.triton.tiles import conceal, element_type, own_strides
+from interfuse.backends.triton.tiles import conceal
 from interfuse.formats import FORMATS
 
 
@@ -34,7 +34,15 @@ class Job(NamedTuple):
     x_blocks: bool  # each step of the depth has scales of its own
     weight_blocks: bool
     weight_step: int  # from one row's scales to the next
-    dtype: Any
+    unit: float  # that the scales and the bias are multiplied by, which saves GELU an instruction
+
+
+class Heads(NamedTuple):
+    """The columns that Hopper's kernel norms and turns: those of q, and from `k` to `end` those of k."""
+
+    k: int
+    end: int
+    eps: float
 
 
 def _describable(matrix: Tensor | None) -> bool:
@@ -74,12 +82,13 @@ def plan(
     x_scales: Tensor | None, x_tensor_scale: Tensor | None, weight_scales: Tensor | None,
     weight_tensor_scale: Tensor | None, out: Tensor, out_scales: Tensor | None,
     segments: Ints | None, activation: str | None, up_first: bool, saturate: bool, x_format: str | None,
-    format: str | None, store: str | None, dtype: torch.dtype,
+    format: str | None, store: str | None, dtype: torch.dtype, heads: Heads | None = None,
 ) -> Kernel:  # fmt: skip
+    """With `heads`, the kernel takes two more tensors, which `linear_rope` packs."""
     width, depth, count = out.shape[-1], x.shape[-1], math.prod(out.shape[:-1])
     matrices: list[Any] = [as_matrix(t) for t in (x, weight, out, out if residual is None else residual)]
     steps: Any = [0 if t is None else row_step(t) for t in (x_scales, weight_scales, out_scales)]
-    is_plain = activation is None and residual is None and store is None
+    is_plain = activation is None and residual is None and store is None and heads is None
     # torch's matmul for block scales keeps the host busy for longer than these few tokens take.
     if is_plain and depth and (count <= MATVEC_TOKENS if format == "fp8_block" else count == 1 and format is None):
         return _few_tokens(x, weight, bias, x_scales, weight_scales, out, format)
@@ -101,7 +110,7 @@ def plan(
         return _library_fp8 if dense else decline
     if tile is None or (tile is HOPPER and (weight_blocks or (gated and adds))):  # too few registers
         return decline
-    if store is not None and (tile is not HOPPER or width % HOPPER.half):
+    if ((store or heads) and tile is not HOPPER) or (store and width % HOPPER.half):
         return decline
     if tile is not HOPPER and x_blocks:
         tile = tile._replace(depth=FORMATS["fp8_block"].block)
@@ -111,14 +120,12 @@ def plan(
         _, tall, short = stack_tiles(count, across, processors)
         function, describe, options = hopper.linear_kernel, hopper.describe, launch.HOPPER_OPTIONS
         programs = min((tall + short) * across, processors)
-        own = {
-            "out_strides": own_strides(matrices[2]) if store else None, "scale_step": steps[2],
-            "tall": tall, "short": short,
-        }  # fmt: skip
+        own: dict[str, Any] = {"scale_step": steps[2], "heads": heads, "tall": tall, "short": short}
+        own |= {} if heads else {"table": None, "norms": None}
     else:
         function, describe = portable_linear.linear_kernel, partial(portable_linear.describe, tile)
         programs, options, own = cdiv(count, tile.tokens) * across, {"num_warps": tile.warps}, {"STAGES": tile.stages}
-    roles = {0: "x", 1: "weight"} | ({} if store else {3: "out", 8: "out"})  # of the descriptors, by position
+    roles = {0: "x", 1: "weight", 3: "out", 8: "codes" if store else "out", 10: "out"}  # descriptors, by position
 
     def matrix(tensor: Tensor, role: str) -> Any:
         tensor = tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
@@ -131,7 +138,8 @@ def plan(
     is_shared = gate is not None and rows is None and strides["gate"] == (0,) * len(sizes) + (1,)
     job = Job(
         activation, gated, up_first, torch.finfo(dtype).max if saturate else None, is_shared and activation is None,
-        format is not None, x_blocks, weight_blocks, steps[1], element_type(dtype),
+        format is not None, x_blocks, weight_blocks, steps[1],
+        0.5 if format and activation == "gelu_tanh" and tile is HOPPER else 1.0,
     )  # fmt: skip
     run = launcher(
         function, programs, x.device, options, wrap,
@@ -139,7 +147,8 @@ def plan(
         **own, width=width, depth=depth, JOB=job,
     )  # fmt: skip
     # The kernels take one scale for each operand: its rows', or else its tensor's.
-    used = itemgetter(*range(6), 6 + (x_scales is None), 8 + (weight_scales is None), 10, 11)
+    unused = {7 - (x_scales is None), 9 - (weight_scales is None)}
+    used = itemgetter(*sorted(set(range(14 if heads else 12)) - unused))
 
     def kernel(tensors: Sequence[Any], addresses: Sequence[int]) -> object:
         aligned = math.gcd(16, addresses[0], addresses[1], addresses[3], addresses[10]) == 16
