@@ -32,7 +32,7 @@ if reason := backends.why_unavailable("cpu", torch.device("cpu")):
 
 from interfuse.backends import cpu
 from interfuse.backends.cpu import compiler, matmul, pages, program, selfcheck, targets, threads
-from interfuse.backends.cpu.targets import PROVEN, TARGETS
+from interfuse.backends.cpu.targets import TARGETS
 
 BF16 = torch.bfloat16
 WEIGHTS = [
@@ -97,7 +97,7 @@ def test_matmul_of_any_size(tokens, rows, depth, weight):
 
 
 @pytest.mark.parametrize(("dtype", "format"), WEIGHTS)
-@pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 9000, 40), (7, 2100, 64), (53, 420, 4300)])
+@pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 9000, 40), (7, 2100, 64), (53, 420, 4300), (130, 420, 150)])
 def test_matmul_of_several_blocks(dtype, format, tokens, rows, depth):
     assert_linear(tokens, rows, depth, dtype, format)
 
@@ -308,7 +308,7 @@ def test_memory_is_flat_as_the_length_changes(fresh_plans):
 
 
 INSTRUCTIONS = {
-    "avx512-bf16": ["vdpbf16ps %zmm", "vpdpbusd %zmm"],
+    "avx512-bf16": ["vdpbf16ps %zmm", "vpdpbusd %zmm", "2b %zmm"],
     "avx512-vnni": ["vpdpbusd %zmm", "vfmadd231ps %zmm"],
     "avx512": ["vpmaddwd %zmm", "vfmadd231ps %zmm", "vcvtph2ps %ymm"],
     "avx2-vnni": ["{vex} vpdpbusd %ymm", "vfmadd231ps %ymm"],
@@ -356,6 +356,13 @@ def test_data_layouts_in_emulation(name, monkeypatch, fresh_plans):
             assert_linear(tokens, 71, 203, BF16, format)
 
 
+@pytest.mark.parametrize("target", targets.supported()[1:], ids=lambda target: target.name)
+def test_the_other_instruction_sets_of_this_cpu(target, monkeypatch, fresh_plans):
+    monkeypatch.setattr(cpu, "target", lambda: target)
+    for tokens, format in itertools.product((3, 50), (None, "int8", "fp8_block")):
+        assert_linear(tokens, 71, 203, BF16, format)
+
+
 def test_a_target_that_fails_its_self_check_is_passed_over(monkeypatch):
     good = emulated("neon-dotprod")
     broken = emulated("avx2-vnni")
@@ -368,8 +375,9 @@ def test_a_target_that_fails_its_self_check_is_passed_over(monkeypatch):
 
 def test_features_are_checked_before_anything_is_compiled(monkeypatch):
     monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
-    monkeypatch.setattr(targets, "host_features", lambda: frozenset({*PROVEN.features, "avx512f", "avx512vnni"}))
-    assert targets.supported() == [PROVEN]
+    partly_avx512 = frozenset({*TARGETS["avx2"].features, "avx512f", "avx512vnni"})
+    monkeypatch.setattr(targets, "host_features", lambda: partly_avx512)
+    assert targets.supported() == [TARGETS["avx2"]]
     monkeypatch.setattr(targets, "host_features", lambda: frozenset({"avx", "avx2"}))
     monkeypatch.setattr(cpu, "target", selfcheck.best_target)
     assert cpu.why_unavailable(torch.device("cpu")) == "it needs AVX2 or NEON"

@@ -11,7 +11,8 @@ from interfuse.bench.timing import Call
 from interfuse.bench.turns import interleaved_times
 
 MEMORY, ARITHMETIC = "reading the weights", "FMA peak"
-READ_PATTERNS = ((1, 0), (4, 0), (4, 512), (6, 512), (8, 512))  # streams for each thread, and bytes of prefetch
+# Streams for each thread, and bytes of prefetch.
+READ_PATTERNS = ((1, 0), (1, 4096), (2, 2048), (4, 0), (4, 512), (6, 512), (8, 512))
 
 
 def ceilings(size: int, copies: int, flops: int) -> dict[str, Sequence[Call]]:

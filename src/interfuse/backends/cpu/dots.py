@@ -26,6 +26,7 @@ from interfuse.backends.cpu.vectors import (
     fence,
     fma,
     instruction,
+    interleave,
     intrinsic,
     join,
     minimum,
@@ -60,13 +61,18 @@ class Dot(NamedTuple):
         return self.lanes * self.parts
 
     @property
+    def in_word(self) -> int:
+        """Factors in the four bytes of a lane."""
+        return 4 // self.factor.itemsize
+
+    @property
     def element(self) -> Any:
         return ELEMENTS[self.factor]
 
     @property
     def sums(self) -> tuple[Any, int]:
         """The type and the lanes of an accumulator."""
-        return F32 if self.factor.is_floating_point else I32, self.lanes * self.factor.itemsize // 4
+        return F32 if self.factor.is_floating_point else I32, self.lanes // self.in_word
 
     @property
     def offsets_weights(self) -> bool:
@@ -78,6 +84,8 @@ class Dot(NamedTuple):
 
     def factors(self, stored: Value, dtype: torch.dtype, ways: int) -> Value:
         """Of either side, in the order of a `Span`. E4M3 comes out too small by a power of two."""
+        if dtype == torch.uint8 and self.factor == torch.bfloat16:
+            return _e4m3_as_bfloat16(stored) if self.emulated else _e4m3_by_table(stored)
         if dtype == torch.uint8:
             return _shifted_e4m3(stored) if self.shifts_codes else e4m3_as_half(widen(stored, dtype, ways)).to(F32)
         return stored if dtype == self.factor and ways == 1 else widen(stored, dtype, ways).to(self.element)
@@ -99,6 +107,8 @@ class Dot(NamedTuple):
         if self.factor == torch.int16:
             return [stored.view(I16)[part::2].view(I8).to(I16) for part in range(parts)]
         factors = self.factors(stored.view(ELEMENTS[dtype]), dtype, parts)
+        if self.factor == torch.bfloat16:
+            return [factors.view(I32)[part::parts] for part in range(parts)]
         return [factors[part * self.lanes : (part + 1) * self.lanes] for part in range(parts)]
 
     def accumulate(self, sums: Value, weights: Value, x: Value) -> Value:
@@ -118,7 +128,7 @@ class Dot(NamedTuple):
 
     def _spelled_out(self, sums: Value, weights: Value, x: Value) -> Value:
         """Each lane gains the products of the factors that lie in its four bytes."""
-        ways = 4 // self.factor.itemsize
+        ways = self.in_word
         for first in range(ways):
             a, b = weights[first::ways].to(I32, signed=not self.offsets_weights), x[first::ways].to(I32)
             sums = sums + ((a << 16).view(F32) * (b << 16).view(F32) if sums.is_float else a * b)
@@ -133,6 +143,20 @@ def _shifted_e4m3(codes: Value) -> Value:
     even = instruction("llvm.x86.avx2.pmadd.ub.sw", vector_type(I16, 16), constant([16, 0] * 16, I8).ir, codes.ir)
     pairs = [half.view(I32) for half in (even, codes.view(I16) >> 4)]
     return (join(*(pair << 16 for pair in pairs), *pairs) & -0x78100000).view(F32)
+
+
+def _e4m3_as_bfloat16(codes: Value) -> Value:
+    return e4m3_as_half(codes).to(F32).view(I16)[1::2]
+
+
+def _e4m3_by_table(codes: Value) -> Value:
+    """The same for 64 codes, with each byte looked up in two registers. A dot product would flush shifted ones."""
+    sizes = _e4m3_as_bfloat16(constant(list(range(128)), I8)).view(I8)  # which LLVM works out as it compiles
+    low, high = (
+        instruction("llvm.x86.avx512.vpermi2var.qi.512", codes.ir.type, table[:64].ir, codes.ir, table[64:].ir)
+        for table in (sizes[0::2], sizes[1::2])
+    )
+    return interleave(low, high | (codes & -0x80)).view(I16)
 
 
 class NanWatch:
@@ -166,6 +190,8 @@ def choose_dot(target: Target, x: torch.dtype, weight: torch.dtype, packs: bool,
             if target.bf16_dot
             else dot(torch.float32, 2, ways=1 if packs else 2)
         )
+    if weight == torch.uint8 and x == torch.bfloat16 and target.looks_up_bytes:
+        return dot(torch.bfloat16, 2, target.bf16_dot)
     if weight == torch.uint8:
         shifts = target.lanes == 8 and full_range and not packs  # Intel's CPUs are slow on a subnormal fp32
         return dot(torch.float32, 4, ways=4) if shifts else dot(torch.float32, 2)

@@ -11,7 +11,7 @@ from interfuse.backends.cpu.memory import LINE, Fixed, Row, Span, Width, cheapes
 from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
 from interfuse.backends.cpu.products import SCALE_BLOCK, Block, Tile, add_directly, add_packed
 from interfuse.backends.cpu.program import Program
-from interfuse.backends.cpu.targets import PROVEN, Target, host_features
+from interfuse.backends.cpu.targets import Target, host_features
 from interfuse.backends.cpu.vectors import F32, I32, Value, Variable, constant, join, loop, maximum, minimum
 
 RESULT_LANES = 16
@@ -92,10 +92,10 @@ def matmul_kernel(
                 for column in loop(0, count + 2 * tile.rows, RESULT_LANES):
                     sums.at(token).store(Span(column, RESULT_LANES), constant(0, dot.sums[0], RESULT_LANES))
             for left in loop(0, depth.size, block_depth):
-                if panel is None:
-                    add_directly(block(batch, top, count, left), dot, tile)
+                if panel:
+                    add_packed(block(batch, top, count, left), dot, tile, *(part.at() for part in panel))
                 else:
-                    add_packed(block(batch, top, count, left), dot, tile, panel.at())
+                    add_directly(block(batch, top, count, left), dot, tile)
             for token in loop(0, tokens):
                 for span in Width(count, RESULT_LANES).spans():
                     out.at(batch, token).onward(top).store(span, finish(batch, token, top, span))
@@ -108,30 +108,37 @@ class Settings(NamedTuple):
     block_depth: int
 
 
-def _packs(tokens: int, x: torch.dtype) -> bool:
-    """From where packing a weight costs less than it saves, on Zen 3."""
-    return tokens > (48 if x == torch.int8 else 20)
+def _packs(target: Target, tokens: int, x: torch.dtype, weight: torch.dtype) -> bool:
+    """From where packing a weight costs less than it saves, on Zen 5 with AVX-512 and otherwise on Zen 3."""
+    if x == torch.int8:
+        return tokens > (13 if target.lanes == 16 else 48)
+    return tokens > (8 if target.looks_up_bytes and (x, weight) == (torch.bfloat16, torch.uint8) else 20)
 
 
 def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool, by_block: bool) -> Settings:
     """A tile's sums take about three quarters of the registers."""
+    if packs and target.lanes == 16:  # blocks are tall, since nothing prefetches their first panel
+        height = 192 * (TOKENS_AT_ONCE // tokens)
+        return Settings(Tile(Fixed(8), Fixed(32)), LINE // weight.element_size(), height, 1024 * dot.in_word)
     if packs:
         tile = Tile(Fixed(6), Fixed(target.registers // 8 * target.lanes))
-        return Settings(tile, 16 // weight.element_size(), 192, 8192 // dot.factor.itemsize)
+        return Settings(tile, 16 // weight.element_size(), 192, 2048 * dot.in_word)
     count = tokens if tokens <= 2 else 4
-    crowded = by_block or dot.shifts_codes  # block scales need a second set of sums, and decoding needs registers
-    rows = {1: 4, 2: 3, 4: 2} if crowded else {1: 5, 2: 4, 4: 3}
+    if target.lanes == 16:  # few streams, each prefetched far ahead, draw the most from memory
+        rows = {1: 4, 2: 4, 4: 4 - by_block} if dot.parts > 1 else {1: 2, 2: 2, 4: 6}
+    else:  # block scales need a second set of sums, and decoding needs registers
+        spare = target.registers > 16
+        rows = {1: 4, 2: 3, 4: 2 + spare} if by_block or dot.shifts_codes else {1: 5, 2: 4, 4: 3 + spare}
     lanes = SCALE_BLOCK if by_block else max(dot.columns, LINE // weight.element_size())
-    tile = Tile(Fixed(count), Fixed(rows[count] + (count == 4 and target.registers > 16)))
-    return Settings(tile, lanes, 4096 // count, weight.shape[-1])
+    return Settings(Tile(Fixed(count), Fixed(rows[count])), lanes, 4096 // count, weight.shape[-1])
 
 
 def torch_is_faster(target: Target, tokens: int, weight: Tensor, dtype: torch.dtype) -> bool:
     """For many tokens: oneDNN with AMX, and the BLAS for a thin fp32 weight or on a CPU that this is not tuned for."""
-    if not _packs(tokens, dtype):
+    if not _packs(target, tokens, dtype, weight.dtype):
         return False
     if dtype == torch.float32:
-        return target != PROVEN or min(weight.shape) < 256
+        return target.name != "avx2" or min(weight.shape) < 256
     return dtype == torch.bfloat16 and "amx-bf16" in host_features()
 
 
@@ -159,7 +166,8 @@ def add_matmul(
 
 
 def _add_run(program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Any, x_scales: Any, scales: Any) -> None:
-    (batches, tokens, depth), rows, packs = x.shape, weight.shape[1], _packs(x.shape[1], x.dtype)
+    (batches, tokens, depth), rows = x.shape, weight.shape[1]
+    packs = _packs(program.target, tokens, x.dtype, weight.dtype)
     weight_scales = None if scales is None else Scales.of(scales, rows)
     by_block = weight_scales is not None and weight_scales.by_block
     dot = choose_dot(program.target, x.dtype, weight.dtype, packs, full_range=scales is not None and scales.dim() > 0)
@@ -174,11 +182,13 @@ def _add_run(program: Program, x: Tensor, weight: Tensor, out: Tensor, bias: Any
         )  # fmt: skip
         spare = 2 * tile.rows + RESULT_LANES  # for the sums of a tile that reaches past the last row
         sums = program.temporary(tokens + tile.tokens, min(rows, block_rows) + spare, dtype=sum_type, private=True)
-        words = tile.rows * block_depth * dot.factor.itemsize // 4
-        panel = program.temporary(words, dtype=torch.int32, private=True) if packs else None
+        panel = packs and (
+            operand(program.temporary(tile.rows * block_depth // dot.in_word, dtype=torch.int32, private=True)),
+            operand(program.temporary(tile.rows * block_depth // SCALE_BLOCK, private=True)),
+        )
         program.add(
             matmul_kernel, weight.numel() * (3 + tokens) // 16, x=staged, corrections=corrections,
             weight=operand(weight), x_scales=operand(x_scales), scales=weight_scales, bias=operand(bias),
-            out=operand(out), sums=operand(sums), panel=operand(panel), sizes=(batches, tokens, rows),
+            out=operand(out), sums=operand(sums), panel=panel, sizes=(batches, tokens, rows),
             depth=Width.of(depth, lanes, dot.ways), block_rows=block_rows, block_depth=block_depth, dot=dot, tile=tile,
         )  # fmt: skip

@@ -17,7 +17,6 @@ from interfuse.backends.cpu.vectors import (
     constant,
     fence,
     fma,
-    join,
     loop,
     maximum,
     minimum,
@@ -30,6 +29,7 @@ from interfuse.formats import FORMATS
 SCALE_BLOCK = FORMATS["fp8_block"].block
 AHEAD_BYTES = 384  # of the prefetch in each row
 CODES_AHEAD = 1280  # the same for shifted FP8, which has fewer rows in flight
+WIDE_AHEAD = 2048  # and with AVX-512, which takes a cache line at a time
 
 
 class Tile(NamedTuple):
@@ -116,6 +116,7 @@ def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
     apart = (block.rows + tile.rows - 1) // tile.rows | 1  # odd, or they would compete for the same sets of the L1
     nans = NanWatch() if dot.shifts_codes else None  # one for all rows, since registers are scarce
     element, lanes = dot.sums
+    ahead = WIDE_AHEAD if lanes == 16 else AHEAD_BYTES
     if dot.shifts_codes and tile.tokens == 1:  # two registers of sums for a row, or each FMA would wait for the last
         dot = dot._replace(lanes=2 * dot.lanes, parts=dot.parts // 2)
     for first in loop(0, apart):
@@ -128,7 +129,7 @@ def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
                 unscaled = _zeros(*dot.sums, *tile) if scales else sums
                 if nans is None:
                     for weight in weights:
-                        weight.moved(AHEAD_BYTES // weight.dtype.itemsize).prefetch(span)
+                        weight.moved(ahead // weight.dtype.itemsize).prefetch(span)
                     _add_span(dot, unscaled, xs, weights, span)
                 else:
                     _add_codes(dot, unscaled, xs, weights, span, nans)
@@ -143,51 +144,71 @@ def add_directly(block: Block, dot: Dot, tile: Tile) -> None:
             _restore_nans(block)
 
 
-def _pack(block: Block, dot: Dot, top: Value, rows: int, panel: Row) -> None:
-    """Rows from `top` as factors, transposed in words of four bytes, which are what one lane multiplies."""
+class Panel(NamedTuple):
+    """Some rows of a block as factors, transposed in words of four bytes, which are what one lane multiplies."""
+
+    top: Value
+    rows: int
+    words: Row
+    scales: Row  # transposed too, if the block has any
+
+
+def _pack(block: Block, dot: Dot, panel: Panel) -> None:
     lanes = dot.sums[1]
-    for first in loop(0, rows, lanes):
-        weights = [block.weight(top + first + number) for number in range(lanes)]
-        scales = block.scales and [block.scales(top + first + number) for number in range(lanes)]
-        for span in block.depth.spans():  # of 16 bytes
+    for first in loop(0, panel.rows, lanes):
+        weights = [block.weight(panel.top + first + number) for number in range(lanes)]
+        for span in block.depth.spans():
             columns = transposed([row.load_stored(span).view(I32) for row in weights])
-            scale = scales and join(*(row[span.start // SCALE_BLOCK].spread(1) for row in scales))
             for number, factors in enumerate(word for four in columns for word in dot.words(four, weights[0].dtype)):
-                place = (span.start * dot.factor.itemsize // 4 + number) * rows + first
-                panel.store_stored(Span(place, lanes), (factors if scale is None else factors * scale).view(I32))
+                place = (span.start // dot.in_word + number) * panel.rows + first
+                panel.words.store_stored(Span(place, lanes), factors.view(I32))
+    if block.scales:
+        for column in loop(0, (block.depth.size + SCALE_BLOCK - 1) // SCALE_BLOCK):
+            for row in loop(0, panel.rows):  # innermost, so that their cache misses overlap
+                panel.scales[column * panel.rows + row] = block.scales(panel.top + row)[column]
 
 
-def _add_panel(block: Block, dot: Dot, panel: Row, words: Value, tokens: list[Value], top: Value, rows: int) -> None:
-    lanes = dot.sums[1]
-    xs, firsts = [Row(block.x(token).pointer, torch.int32) for token in tokens], range(0, rows, lanes)
-    sums = _zeros(*dot.sums, len(tokens), len(firsts))
-    for start in loop(0, words, 4):
-        for word in (start + number for number in range(4)):
-            weights = [panel.load(Span(word * rows + first, lanes)).view(dot.element) for first in firsts]
-            for x, own in zip(xs, sums, strict=True):
-                factors = x[word].spread(lanes).view(dot.element)
-                for total, weight in zip(own, weights, strict=True):
-                    total.set(dot.accumulate(total, weight, factors))
-    for token, own in zip(tokens, sums, strict=True):
-        for first, total in zip(firsts, own, strict=True):
-            totals, span = block.sums.at(token), Span(top + first, lanes)
-            totals.store(span, totals.load(span) + total)
+def _add_panel(block: Block, dot: Dot, panel: Panel, tokens: list[Value], ahead: tuple[Value, Value]) -> None:
+    """Meanwhile it asks for some rows of the next panel, a little at a time: `ahead` is the first, and the step."""
+    (element, lanes), size, step = dot.sums, block.depth.size, 4 * dot.in_word
+    xs, firsts = [Row(block.x(token).pointer, torch.int32) for token in tokens], range(0, panel.rows, lanes)
+    sums = _zeros(element, lanes, len(tokens), len(firsts))
+
+    def hand_over(scales: Row | None) -> None:
+        for token, own in zip(tokens, sums, strict=True):
+            for first, total in zip(firsts, own, strict=True):
+                totals, span = block.sums.at(token), Span(panel.top + first, lanes)
+                before, scale = totals.load(span), scales and scales.load(Span(first, lanes))
+                totals.store(span, before + total if scale is None else fma(total, scale, before))
+                total.set(constant(0, element, lanes))
+
+    for left in loop(0, size, SCALE_BLOCK):
+        for row in loop(ahead[0], panel.rows, ahead[1]):
+            block.weight(panel.top + panel.rows + row).prefetch(Span(left, SCALE_BLOCK))
+        for start in loop(left // dot.in_word, (minimum(left + SCALE_BLOCK, size) + step - 1) // step * 4, 4):
+            for word in (start + number for number in range(4)):
+                weights = [panel.words.load(Span(word * panel.rows + first, lanes)) for first in firsts]
+                for x, own in zip(xs, sums, strict=True):
+                    factors = x[word].spread(lanes).view(dot.element)
+                    for total, weight in zip(own, weights, strict=True):
+                        total.set(dot.accumulate(total, weight.view(dot.element), factors))
+                    if dot.factor == torch.int16 and lanes == 8:  # or LLVM would multiply ahead, and spill the sums
+                        fence(*own)
+        if block.scales:
+            hand_over(panel.scales.moved(left // SCALE_BLOCK * panel.rows))
+    if not block.scales:
+        hand_over(None)
 
 
-def add_packed(block: Block, dot: Dot, tile: Tile, panel: Row) -> None:
+def add_packed(block: Block, dot: Dot, tile: Tile, words: Row, scales: Row) -> None:
     """For many tokens, where arithmetic is the cost. A few rows are packed, one to a lane, and serve them all."""
-    size, lanes = block.depth.size, block.depth.lanes
-    words = (size + lanes - 1) // lanes * (lanes * dot.factor.itemsize // 4)
     passes = (block.tokens + tile.tokens - 1) // tile.tokens
     full = maximum(block.tokens - passes * (tile.tokens - 1), 0)  # the others take a token less, so that none is idle
     for top in loop(0, block.rows, tile.rows):
-        _pack(block, dot, top, tile.rows, panel)
+        panel = Panel(top, tile.rows, words, scales)
+        _pack(block, dot, panel)
         for number in loop(0, passes):
-            for row in loop(number, tile.rows, passes):
-                coming = block.weight(top + tile.rows + row)
-                for column in loop(0, size, LINE // coming.dtype.itemsize):
-                    coming.prefetch(Span(column, 1), 2)
             first = number * (tile.tokens - 1) + minimum(number, full)
             for count, applies in ((tile.tokens, number < full), (tile.tokens - 1, number >= full)):
                 with when(applies):
-                    _add_panel(block, dot, panel, words, [first + token for token in range(count)], top, tile.rows)
+                    _add_panel(block, dot, panel, [first + token for token in range(count)], (number, passes))

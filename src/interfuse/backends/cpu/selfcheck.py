@@ -12,7 +12,7 @@ from torch import Tensor
 from interfuse.backends.cpu import adaln
 from interfuse.backends.cpu.matmul import add_matmul
 from interfuse.backends.cpu.program import planner
-from interfuse.backends.cpu.targets import PROVEN, Target, supported
+from interfuse.backends.cpu.targets import Target, supported
 
 
 def _run(add_steps: Callable[..., object], target: Target, *tensors: Any) -> None:
@@ -47,7 +47,7 @@ def is_right(target: Target) -> bool:
 def best_target() -> Target | None:
     for target in supported():
         with ThreadPoolExecutor(1) as fresh:  # on which none of the caller's torch modes is active
-            if target == PROVEN or fresh.submit(is_right, target).result():
+            if target.is_proven or fresh.submit(is_right, target).result():
                 return target
         warnings.warn(f"interfuse's {target.name} kernels failed their self-check and are not used", stacklevel=2)
     return None

@@ -17,6 +17,16 @@ class Target(NamedTuple):
     bf16_dot: str | None = None
     emulated: bool = False  # those two are spelled out in plain IR, so that any host can test their data layouts
 
+    @property
+    def looks_up_bytes(self) -> bool:
+        """Whether FP8 is decoded by table, for the bf16 dot product."""
+        return self.bf16_dot == _DPBF16
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether the tests have passed on real hardware."""
+        return self.architecture == "x86_64" and not self.emulated
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -27,7 +37,7 @@ _SDOT, _BFDOT = "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.bfdot.v4f32.v8bf1
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512-bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), 16, 32, _VNNI, _DPBF16),
+        Target("avx512-bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16", "avx512vbmi"), 16, 32, _VNNI, _DPBF16),
         Target("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI),
         Target("avx512", "x86_64", _AVX512, 16, 32, "x86.avx512.pmaddw.d.512"),
         Target("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, "x86.avx512.vpdpbusd.256"),
@@ -37,7 +47,6 @@ TARGETS = {
         Target("neon", "aarch64", (), 4, 32, None),
     )
 }
-PROVEN = TARGETS["avx2"]  # the one that has run on real hardware
 
 
 def host_architecture() -> str:

@@ -208,9 +208,23 @@ def zip_quads(vectors: Sequence[Value], step: int) -> list[tuple[Value, Value]]:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """From vectors of four lanes, four vectors with a lane for each of them."""
-    lows, highs = zip(*zip_quads([join(*rows[number::4]) for number in range(4)], 1), strict=True)
-    return [half for pair in zip_quads(lows + highs, 2) for half in pair]
+    """A vector for each of their lanes, which come in fours, with a lane for each of them."""
+    columns: list[Value] = []
+    for quads in zip(*(_transposed_quads(rows[number::4]) for number in range(4)), strict=True):
+        lows, highs = zip(*zip_quads(quads, 1), strict=True)
+        columns += [half for pair in zip_quads(lows + highs, 2) for half in pair]
+    return columns
+
+
+def _transposed_quads(rows: Sequence[Value]) -> list[Value]:
+    """The same, with four lanes in the place of each one."""
+    if rows[0].lanes == 4:
+        return [join(*rows)]
+    evens = [lane for lane in range(2 * rows[0].lanes) if lane % 8 < 4]
+    for _ in range(len(rows).bit_length() - 1):
+        pairs = list(zip(rows[::2], rows[1::2], strict=True))
+        rows = [shuffle(a, b, (lane + odd for lane in evens)) for odd in (0, 4) for a, b in pairs]
+    return list(rows)
 
 
 def where(condition: Value, yes: Any, no: Any) -> Value:
