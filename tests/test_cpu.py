@@ -31,7 +31,7 @@ if reason := backends.why_unavailable("cpu", torch.device("cpu")):
     pytest.skip(reason, allow_module_level=True)
 
 from interfuse.backends import cpu
-from interfuse.backends.cpu import compiler, matmul, pages, program, selfcheck, targets, threads
+from interfuse.backends.cpu import compiler, matmul, outlet, pages, program, selfcheck, targets, threads
 from interfuse.backends.cpu.targets import TARGETS
 
 BF16 = torch.bfloat16
@@ -150,6 +150,25 @@ def test_awkward_rows(dtype):
     new_x, h = fuse.residual_adaln(x, branch)
     assert_rounded(new_x, oracle.gated_residual(x, branch))
     assert_rounded(h, oracle.adaln(new_x))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize(("width", "step", "start"), [(128, 128, 0), (96, 104, 0), (128, 192, 1), (72, 96, 0)])
+def test_results_that_go_past_the_caches(dtype, width, step, start, monkeypatch, fresh_plans):
+    """All rows fill whole cache lines, some do, or none; between them lies memory that must not change."""
+    monkeypatch.setattr(outlet, "LARGE_BYTES", 0)
+    (x, branch), (gate, scale) = randn(2, 2, 70, 3, width, dtype=dtype), randn(2, width, dtype=dtype)
+    memory = torch.full((4, 2, 70, 3, step), 7.0, dtype=dtype)
+    new_x, h, gated, normed = memory[..., start : start + width]
+    fuse.residual_adaln(x, branch, gate, scale, out=(new_x, h))
+    fuse.activation(x, branch, out=gated)
+    fuse.rms_rope(x, None, None, scale, None, out=(normed, None))
+    assert_rounded(new_x, oracle.gated_residual(x, branch, gate))
+    assert_rounded(h, oracle.adaln(new_x, scale))
+    assert_rounded(gated, oracle.activation(x, branch))
+    assert_rounded(normed, oracle.head_norm(x, scale))
+    assert (memory[..., :start] == 7).all() and (memory[..., start + width :] == 7).all()
+    assert torch.equal(fuse.adaln(new_x, scale, out=new_x), h)
 
 
 def test_offsets_past_32_bits():
@@ -308,7 +327,7 @@ def test_memory_is_flat_as_the_length_changes(fresh_plans):
 
 
 INSTRUCTIONS = {
-    "avx512-bf16": ["vdpbf16ps %zmm", "vpdpbusd %zmm", "2b %zmm"],
+    "avx512-bf16": ["vdpbf16ps %zmm", "vpdpbusd %zmm", "2b %zmm", "vmovnt"],
     "avx512-vnni": ["vpdpbusd %zmm", "vfmadd231ps %zmm"],
     "avx512": ["vpmaddwd %zmm", "vfmadd231ps %zmm", "vcvtph2ps %ymm"],
     "avx2-vnni": ["{vex} vpdpbusd %ymm", "vfmadd231ps %ymm"],

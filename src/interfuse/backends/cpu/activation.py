@@ -10,11 +10,11 @@ from torch import Tensor
 from interfuse.backends.cpu.codes import Store, plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Width, cheapest_ways
 from interfuse.backends.cpu.operands import Operand, Thread, token_layout
+from interfuse.backends.cpu.outlet import plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.reshaping import by_rows, recut
 from interfuse.backends.cpu.vectors import F32, I32, Value, fma, maximum, minimum, where
 
-LANES = 16
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, with the bias of an exponent
 _LOG2_E = 1 / math.log(2)
 
@@ -69,7 +69,7 @@ def activation_kernel(
                 for span in prefix_width.spans():
                     out.store(span, rows[2].load(span))
                 out = out.onward(prefix_width.size)
-            for span in width.spans():
+            for span in width.prefetching([operand.after(*at) for operand in (x, up) if operand]):
                 y = FUNCTIONS[kind](rows[0].load(span))
                 out.store(span, y if up is None else y * rows[1].load(span))
 
@@ -92,13 +92,12 @@ def _add_step(
     streams = {"x": x, "up": up, "prefix": prefix, "out": out, "scales": streamed_scales(scales, format)}
     sizes, operands = token_layout(shape, streams)
     ways, before = 1 if format else cheapest_ways(x.dtype), 0 if prefix is None else prefix.shape[-1]
-    store = plan_store(
-        program, operands.pop("out"), operands.pop("scales"), scales, tensor_scale, format, x.dtype, before + shape[-1]
-    )
+    lanes, outlet = max(16, 2 * program.target.lanes), plan_outlet(program, None if format else out, x)
+    result = operands.pop("out"), outlet, operands.pop("scales"), scales, tensor_scale, format, x.dtype
     program.add(
-        activation_kernel, math.prod(sizes) * (before + 2 * shape[-1]), **operands, store=store, sizes=sizes,
-        width=Width.of(shape[-1], LANES, ways), prefix_width=None if prefix is None else Width.of(before, LANES, ways),
-        kind=kind,
+        activation_kernel, math.prod(sizes) * (before + 2 * shape[-1]), **operands, sizes=sizes, kind=kind,
+        store=plan_store(program, *result, before + shape[-1]), width=Width.of(shape[-1], lanes, ways),
+        prefix_width=None if prefix is None else Width.of(before, lanes, ways),
     )  # fmt: skip
 
 

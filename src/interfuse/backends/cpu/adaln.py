@@ -1,6 +1,6 @@
 """Residual, norm and modulation. A row is read from memory once, and from the L1 cache after that."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from interfuse.backends.cpu.codes import plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Row, Span, Width, cheapest_ways
 from interfuse.backends.cpu.operands import LANES, Coordinates, Operand, Thread, operand
+from interfuse.backends.cpu.outlet import Outlet, plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.reshaping import by_rows
 from interfuse.backends.cpu.rows import modulated_layout
@@ -89,36 +90,31 @@ class Affine(NamedTuple):
         return apply
 
 
-def _prefetching(width: Width, rows: Iterable[Row]) -> Iterable[Span]:
-    for span in width.spans():
-        for row in rows:
-            row.prefetch(span, 2)
-        yield span
-
-
 def adaln_kernel(
     thread: Thread, x: Operand, branch: Any, gate: Any, x_out: Any, store: Any, branch_affine: Affine, affine: Affine,
-    rows: Any, sizes: tuple[Value, ...], width: Width, eps: Value, branch_norm: str | None, norm: str | None,
-    saturate: bool,
+    outlet: Outlet, rows: Any, sizes: tuple[Value, ...], width: Width, eps: Value, branch_norm: str | None,
+    norm: str | None, saturate: bool,
 ) -> None:  # fmt: skip
     """x_out = x + gate * affine(norm(branch)); h_out = affine(norm(x_out))."""
     places = [Variable(constant(-1)) for _ in range(2)]
     for at, token in thread.tokens(sizes):
         picked = at if rows is None else (*at, rows.row(*at))
-        stream, coming = x.at(*at), [t.at(*at[:-1], at[-1] + 1) for t in (x, branch) if t is not None]
+        stream, coming = x.at(*at), [t.after(*at) for t in (x, branch) if t is not None]
         if branch is not None:
             normalized = _normalizer(branch.at(*at), width, branch_norm, eps)
             weighted = branch_affine.for_token(picked, width, [])
-            gates, total = gate and gate.at(*picked), x_out.at(*at)
-            for span in _prefetching(width, coming):
-                update, h = weighted(normalized(span), span), stream.load(span)
-                h = h + update if gate is None else fma(gates.load(span), update, h)
-                total.store(span, clamp(h, torch.finfo(x.dtype).max) if saturate else h)
-            stream, coming = total, [x_out.at(*at[:-1], at[-1] + 1)]  # so that memory is busy in the second pass
+            gates = gate and gate.at(*picked)
+            with outlet.row(x_out.at(*at)) as total:
+                for span in width.prefetching(coming if store is None else coming[:1]):
+                    update, h = weighted(normalized(span), span), stream.load(span)
+                    h = h + update if gate is None else fma(gates.load(span), update, h)
+                    total.store(span, clamp(h, torch.finfo(x.dtype).max) if saturate else h)
+            # The rest is asked for in the second pass, so that memory is busy in both.
+            stream, coming = total, [coming[1], outlet.stand_in(x_out.after(*at))]
         if store is not None:
             normalized, modulated = _normalizer(stream, width, norm, eps), affine.for_token(picked, width, places)
             with store.row(at, token) as out:
-                for span in _prefetching(width, coming):
+                for span in width.prefetching(coming):
                     out.store(span, modulated(normalized(span), span))
 
 
@@ -134,14 +130,15 @@ def add_steps(
     streams = {"x": x, "branch": branch, "x_out": x_out, "h_out": h_out, "scales": streamed_scales(scales, format)}
     tables, width, offset = {"gate": gate, "scale": scale, "shift": shift}, x.shape[-1], float(weight_offset) or None
     sizes, operands, rows = modulated_layout(program, x.shape, streams, tables, index, segments)
-    result = operands.pop("h_out"), operands.pop("scales"), scales, tensor_scale, format, x.dtype, width
+    outlet = plan_outlet(program, None if format else h_out, x)
+    result = operands.pop("h_out"), outlet, operands.pop("scales"), scales, tensor_scale, format, x.dtype, width
     kept = None if scale is None and shift is None else program.temporary(2, width + LANES, private=True)
     affine = Affine(operand(weight), offset, operand(bias), operands.pop("scale"), operands.pop("shift"), operand(kept))
     program.add(
         adaln_kernel, x.numel(), **operands, store=plan_store(program, *result) if modulates else None,
         branch_affine=Affine(operand(branch_weight), offset), affine=affine, rows=rows, sizes=tuple(sizes),
         width=Width.of(width, LANES, cheapest_ways(x.dtype)), eps=float(eps), branch_norm=branch_norm, norm=norm,
-        saturate=bool(saturate),
+        outlet=plan_outlet(program, x_out, x), saturate=bool(saturate),
     )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from interfuse.backends.cpu.memory import Row, Span, Width
 from interfuse.backends.cpu.operands import Coordinates, Operand, Thread, operand
+from interfuse.backends.cpu.outlet import Outlet
 from interfuse.backends.cpu.program import Program
 from interfuse.backends.cpu.vectors import (
     F16,
@@ -113,6 +114,7 @@ class Store(NamedTuple):
     """The store that kernels share: a row rounded to its dtype and then, if a format is named, quantized."""
 
     out: Any
+    outlet: Any
     format: str | None = None
     dtype: torch.dtype | None = None
     width: Any = None
@@ -125,7 +127,8 @@ class Store(NamedTuple):
     def row(self, at: Coordinates, token: Value) -> Iterator[Row]:
         """Where a kernel writes a token's result."""
         if self.format is None:
-            yield self.out.at(*at)
+            with self.outlet.row(self.out.at(*at)) as row:
+                yield row
             return
         format, values, width = STORES[self.format], self.values.at(), self.width.size
         block = format.block or (width + GROUP - 1) // GROUP * GROUP
@@ -179,14 +182,14 @@ def streamed_scales(scales: Tensor | None, format: str | None) -> Tensor | None:
 
 
 def plan_store(
-    program: Program, out: Any, by_token: Any, scales: Tensor | None, tensor_scale: Tensor | None,
+    program: Program, out: Any, outlet: Outlet, by_token: Any, scales: Tensor | None, tensor_scale: Tensor | None,
     format: str | None, dtype: torch.dtype, width: int,
 ) -> Store:  # fmt: skip
     """`out` and `by_token` are the operands of the result and of its `streamed_scales`."""
     if format is None:
-        return Store(out)
+        return Store(out, outlet)
     if scales is not None and STORES[format].swizzled:  # its padding
         program.add(_zero_kernel, scales.numel(), out=operand(scales.view(-1)), size=scales.numel())
     values, factors = (program.temporary(size, private=True) for size in (width + 128, width // GROUP + 2 * SCALE_RUN))
     parts = by_token or operand(scales), operand(tensor_scale), operand(values), operand(factors)
-    return Store(out, format, dtype, Width.of(width, GROUP), *parts)
+    return Store(out, outlet, format, dtype, Width.of(width, GROUP), *parts)

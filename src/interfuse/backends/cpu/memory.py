@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -92,6 +92,13 @@ class Width(NamedTuple):
         elif not known and self.ragged:
             with when(rest > 0):
                 yield Span(whole, self.lanes, rest, self.ways)
+
+    def prefetching(self, rows: Sequence[Row]) -> Iterator[Span]:
+        """The spans, each of which is first asked for in these rows."""
+        for span in self.spans():
+            for row in rows:
+                row.prefetch(span)
+            yield span
 
 
 def _to_bfloat16(high: Value, low: Value) -> Value:
@@ -189,16 +196,25 @@ class Row:
         else:
             row.copy_from(self._buffer(vector), count)
 
+    def send_line(self, vector: Value) -> None:
+        """Store a whole cache line, past the caches."""
+        store = builder().store(vector.ir, self.pointer.ir, align=LINE)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
     def copy_from(self, source: Row, count: Any) -> None:
         for column in loop(0, count):
             self.onward(column)._write(source.onward(column)._read(None))
 
-    def prefetch(self, span: Span, level: int = 1) -> None:
+    def prefetch(self, span: Span) -> None:
         """Ask for a span ahead of its use. Any address will do. A row that is not contiguous is left alone."""
         if self._is_contiguous:
             for lane in range(0, span.lanes, LINE // self.dtype.itemsize):
                 line = self.moved(span.start + lane).pointer.ir
-                instruction("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
+                instruction("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.pointer.ir, I64))
 
     @property
     def _element(self) -> Any:

@@ -27,6 +27,10 @@ class Operand(NamedTuple):
         """Coordinates past those of its own axes are ignored."""
         return Row(self.pointer, self.dtype, self.step).moved(dot(self.strides, coordinates))
 
+    def after(self, *coordinates: Any) -> Row:
+        """The next token's row, to prefetch. It need not exist."""
+        return self.at(*coordinates[:-1], coordinates[-1] + 1)
+
     def along(self, axis: int, *coordinates: Any) -> Operand:
         """The rows along one axis, from a starting point."""
         return self._replace(pointer=self.at(*coordinates).pointer, strides=(self.strides[axis],))

@@ -8,6 +8,7 @@ from torch import Tensor
 from interfuse.backends.cpu.adaln import inverse_deviation, sums_of
 from interfuse.backends.cpu.memory import Fixed, Row, Span, Width, cheapest_ways
 from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
+from interfuse.backends.cpu.outlet import Outlet, plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.rows import checked_index
 from interfuse.backends.cpu.vectors import F32, Value, Variable, constant, fma, join, loop, minimum, transposed, where
@@ -92,7 +93,7 @@ def _turn(head: Head, x: Row, out: Row, matrices: list[Row], weight: list[Any], 
 
 
 def rope_kernel(
-    thread: Thread, x: Operand, out: Operand, table: tuple[Operand, ...], positions: Any, weight: Any,
+    thread: Thread, x: Operand, out: Operand, outlet: Outlet, table: tuple[Operand, ...], positions: Any, weight: Any,
     wide_table: Any, wide_weight: Any, copy: Any, inverses: Any, sizes: tuple[Value, ...], run: Any,
     weight_offset: Value, eps: Value, head: Head, norm: str | None, table_per_head: bool,
 ) -> None:  # fmt: skip
@@ -133,7 +134,7 @@ def rope_kernel(
         if norm is not None:  # all of them first, so that no head waits for its square root
             squares, total = inverses.at(), Variable(constant(0, F32))
             for index in loop(0, size):
-                outs.at(index).prefetch(Span(0, early), 2)
+                outlet.stand_in(outs.at(index)).prefetch(Span(0, early))
                 squares[index] = own = sums_of(xs.at(index), Width(head.dim, LANES, ways=head.ways))[1]
                 total.set(total + own)
             for index in loop(0, size, 8):
@@ -141,14 +142,15 @@ def rope_kernel(
                 squares.store(Span(index, 8), inverse_deviation(mean / head.dim, eps))
         for index in loop(0, size):
             token, own_head, place = (first, index, 0) if run is None else (first + index, number, index)
-            coming(index).prefetch(Span(0, reach), 2)
-            coming_out(index).prefetch(Span(early, reach - early), 2)
+            coming(index).prefetch(Span(0, reach))
+            outlet.stand_in(coming_out(index)).prefetch(Span(early, reach - early))
             if table_per_head:
                 widen_table(batch, token, own_head, place)
             weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, 0 if folds else own_head)
             weights = [None, None, weights[2]] if folds else weights
             inverse = norm and inverses.at()[index]
-            _turn(head, xs.at(index), outs.at(index), _parts(wide_table, place, 4), weights, inverse, _parts(copy))
+            with outlet.row(outs.at(index)) as row:
+                _turn(head, xs.at(index), row, _parts(wide_table, place, 4), weights, inverse, _parts(copy))
 
     for batch, start, stop in thread.runs(batches, length):
         for first in loop(start, stop, 1 if run is None else run):
@@ -196,6 +198,7 @@ def add_steps(
             inverses=norm and private(run or sizes[2]), table_per_head=table_heads > 1,
             sizes=tuple(sizes), run=run, weight_offset=float(weight_offset), eps=float(eps),
             head=Head(Fixed(dim), Fixed(pairs), pairing, cheapest_ways(x.dtype)), norm=norm,
+            outlet=plan_outlet(program, out, x),
         )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ import torch
 from interfuse.backends.cpu.compiler import compile_function
 from interfuse.backends.cpu.memory import Row, pointer_to
 from interfuse.backends.cpu.targets import Target
-from interfuse.backends.cpu.vectors import I32, I64, Value, Variable, call, constant, loop, when, where
+from interfuse.backends.cpu.vectors import I32, I64, Value, Variable, builder, call, constant, loop, when, where
 
 # A call is these words and then the addresses of its tensors.
 # A step is its code, its arguments, and whether the first thread does all of it.
@@ -46,6 +46,7 @@ def _work(address: Value) -> None:
             call(openmp[2])
         with when((~solo | thread.equals(0)) & (number.equals(0) | failed[0].equals(0))):
             result = call(step[0], step[1], address + 8 * WORKSPACE, private, thread, where(solo, 1, team))
+            builder().fence("seq_cst")  # for the stores that went past the caches
             with when(result > 0):
                 failed[0] = result
 
