@@ -200,7 +200,7 @@ def test_nothing_past_a_tensor_is_read(dtype, format):
 
 
 @pytest.mark.skipif(not 0 < pages.huge_page_bytes() <= 2**21, reason="needs huge pages")
-def test_only_a_weights_own_pages_are_made_huge(monkeypatch):
+def test_only_a_tensors_own_pages_are_made_huge(monkeypatch):
     asked, page, madvise = [], pages.huge_page_bytes(), ctypes.CDLL(None).madvise
     library = SimpleNamespace(madvise=lambda *call: (asked.append((call[0].value, call[1].value)), madvise(*call)))
     monkeypatch.setattr(pages, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: library}))
@@ -211,6 +211,11 @@ def test_only_a_weights_own_pages_are_made_huge(monkeypatch):
     assert not asked
     pages.move_to_huge_pages(memory[first + 1 : first + 3 * page - 1])
     assert asked == [(memory.data_ptr() + first + page, page)] and torch.equal(memory, before)
+
+    x = torch.ones(1, 4096).expand(pages.FRESH_BYTES // 4096 // 4, -1)
+    small, large = ([fuse.activation(rows, kind=None) for _ in range(2)][1] for rows in (x[1:], x))
+    assert len(asked) == 2 and small.all() and large.all()
+    assert large.data_ptr() <= asked[1][0] < sum(asked[1]) <= large.data_ptr() + large.nbytes
 
 
 def large_call():

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from interfuse.backends import Kernel
+from interfuse.backends.cpu import pages
 
 Tensors = tuple[Any, ...]  # an op's inputs and then its outputs, with None for each that is absent
 Slots = tuple[int, ...]
@@ -82,7 +83,8 @@ def allocator(like: Tensor) -> Callable[[], Tensor]:
     if like.is_cuda and torch.cuda.device_count() == 1:  # it can only serve the current GPU
         return partial(_helpers._empty_strided_cuda, shape, strides, like.dtype)
     if like.is_cpu:
-        return partial(_helpers._empty_strided_cpu, shape, strides, like.dtype)
+        allocate = partial(_helpers._empty_strided_cpu, shape, strides, like.dtype)
+        return allocate if like.nbytes < pages.FRESH_BYTES else partial(pages.in_huge_pages, allocate)
     return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
 
 

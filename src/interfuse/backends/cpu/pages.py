@@ -1,6 +1,7 @@
-"""Huge pages for weights. With small ones, each 4 KB that a token reads costs a walk of the page table."""
+"""Huge pages. With small ones, each 4 KB costs a walk of the page table, and a fault when it is first written."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 _SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
-_MADV_COLLAPSE = 25  # from Linux 6.1
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # the second from Linux 6.1
+FRESH_BYTES = 32 << 20  # from which malloc maps new memory each time
 
 
 @cache
@@ -21,10 +23,21 @@ def huge_page_bytes() -> int:
     return 0
 
 
+def _advise(tensor: Tensor, advice: int) -> None:
+    """On the huge pages that lie wholly within a dense tensor. Linux is free to refuse."""
+    page = huge_page_bytes()
+    if page and (size := tensor.nbytes - (skipped := -tensor.data_ptr() % page)) >= page:
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size - size % page)
+        ctypes.CDLL(None).madvise(start, length, advice)
+
+
 def move_to_huge_pages(tensor: Tensor) -> None:
-    """Those that lie wholly within a contiguous tensor. Its address and values stay, and Linux is free to refuse."""
+    """Its address and values stay."""
     if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.is_contiguous():
-        page = huge_page_bytes()
-        if page and (size := tensor.nbytes - (skipped := -tensor.data_ptr() % page)) >= page:
-            start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size - size % page)
-            ctypes.CDLL(None).madvise(start, length, _MADV_COLLAPSE)
+        _advise(tensor, _MADV_COLLAPSE)
+
+
+def in_huge_pages(allocate: Callable[[], Tensor]) -> Tensor:
+    """A new tensor. The faults of small pages would take several times as long as the kernel that fills it."""
+    _advise(tensor := allocate(), _MADV_HUGEPAGE)
+    return tensor
