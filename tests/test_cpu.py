@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
+from drawing import spread_out
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import DTYPES, assert_rounded, guarded, randn
@@ -26,6 +27,7 @@ from interfuse import backends
 from interfuse.adapters import llama, samples
 from interfuse.bench import mla
 from interfuse.dispatch import Op, Output, RecordedOp
+from interfuse.ops.head_linear import head_linear
 
 if reason := backends.why_unavailable("cpu", torch.device("cpu")):
     pytest.skip(reason, allow_module_level=True)
@@ -177,6 +179,17 @@ def test_offsets_past_32_bits():
     assert torch.equal(fuse.linear(x, x), 128 * values[:, :1] * values[:, 0])
     assert torch.equal(fuse.adaln(x, norm="rms"), values.sign())
     assert torch.equal(fuse.rms_rope(x[None, None], None, None, None, None)[0][0, 0], values.sign())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is not reserved")
+@pytest.mark.parametrize("format", [None, "fp8", "nvfp4"])
+@pytest.mark.parametrize("backend_name", ["cpu", "reference"])
+def test_columns_past_32_bits_in_torchs_matmul(format, backend_name):
+    x, weight = spread_out((4, 21), BF16, 1).copy_(randn(4, 21)), randn(21, 542, dtype=BF16).T
+    held = weight if format is None else fuse.quantize(weight, format)
+    with fuse.use_backend(backend_name):
+        assert_rounded(head_linear(x[:, None], weight[None])[:, 0], x.double() @ weight.double().T)
+        assert torch.equal(*(fuse.linear(own, held, weight_only=True) for own in (x, x.contiguous())))
 
 
 def before_a_wall(tensor):

@@ -38,6 +38,11 @@ def as_matrix(tensor: Tensor) -> Tensor | None:
     return tensor.view(sizes[1], tensor.shape[-1]) if len(sizes) == 2 and sizes[0] == 1 else None
 
 
+def for_torchs_matmul(x: Tensor) -> Tensor:
+    """Copied if its columns lie gigabytes apart. oneDNN counts those bytes in 32 bits, and would read other memory."""
+    return x.contiguous() if x.is_cpu and x.shape[-1] * x.stride(-1) * x.itemsize >= 2**31 else x
+
+
 def row_step(tensor: Tensor) -> int | None:
     """The elements from one row to the next, through all leading axes; None unless the rows are dense and even."""
     matrix = as_matrix(tensor)

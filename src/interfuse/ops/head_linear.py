@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from interfuse.backends.layout import for_torchs_matmul
 from interfuse.dispatch import Op, Output
 from interfuse.ops.checks import check_dtype, check_shape
 
@@ -13,7 +14,7 @@ def head_linear(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _composite(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
+    torch.bmm(for_torchs_matmul(x).transpose(0, 1), weight.mT, out=out.transpose(0, 1))
 
 
 def _check(x: Tensor, weight: Tensor) -> tuple[Output]:

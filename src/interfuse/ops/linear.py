@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interfuse.backends import scaled
-from interfuse.backends.layout import as_matrix
+from interfuse.backends.layout import as_matrix, for_torchs_matmul
 from interfuse.dispatch import Op, Output
 from interfuse.formats import COARSE, FORMATS, format_of
 from interfuse.ops.activation import KINDS
@@ -163,7 +163,7 @@ def epilogue(
 
 
 def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    flat_x, flat_out = as_matrix(x), as_matrix(out)
+    flat_x, flat_out = as_matrix(for_torchs_matmul(x)), as_matrix(out)
     if flat_x is None or flat_out is None:
         if x.shape[-2] < 128:  # too short to fill a device one sample at a time
             _matmul(x.contiguous(), weight, bias, product := out.new_empty(out.shape))

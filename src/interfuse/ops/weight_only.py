@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interfuse.backends.layout import for_torchs_matmul
 from interfuse.dispatch import Op, Output
 from interfuse.formats import FORMATS
 from interfuse.ops.checks import check_choice, check_dtype, check_shape
@@ -20,7 +21,7 @@ def _composite(
 ) -> None:  # fmt: skip
     weight = Quantized(format, (len(codes), x.shape[-1]), x.dtype, codes, scales, tensor_scale).dequantize()
     with torch.autocast(x.device.type, enabled=False):
-        out.copy_(F.linear(x, weight, bias))
+        out.copy_(F.linear(for_torchs_matmul(x), weight, bias))
 
 
 def _check(
