@@ -133,7 +133,7 @@ def stored_outputs(
 def needs_first_pass(format: Any, tensor_scale: Tensor | None) -> bool:
     """Whether a tensor scale has to be found."""
     check_choice("quantize", format, _CHOICES)
-    return tensor_scale is None and bool(STORES[format].tensor_range)
+    return tensor_scale is None and STORES[format].tensor_range > 0  # Dynamo cannot take a float's bool()
 
 
 def scale_from(row_max: Tensor, format: str) -> Tensor:
