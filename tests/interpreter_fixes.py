@@ -1,5 +1,7 @@
 """Corrections to Triton's interpreter, which is silently wrong in bf16: it truncates, and multiplies the raw bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -26,7 +28,26 @@ def _boolean(mask):
     return interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1)
 
 
+def _skip_wasted_work():
+    """Over half of its time: overflow checks that it then drops, and patching the language again at each call."""
+    executor, patched = interpreter.GridExecutor, {}
+    launch, patch_language = executor.__call__, interpreter._patch_lang
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        launch(*args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    executor.__call__, interpreter._patch_lang = launch_afresh, patch_once
+    interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+
+
 def install():
+    _skip_wasted_work()
     builder = interpreter.InterpreterBuilder
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
     load, store = builder.create_masked_load, builder.create_masked_store

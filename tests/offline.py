@@ -21,9 +21,11 @@ from triton.backends.compiler import GPUTarget
 import interfuse as fuse
 from interfuse import backends
 from interfuse.backends import scaled
-from interfuse.backends.triton import launch
+from interfuse.backends.triton import launch, replay
 from interfuse.bench.check import calls
 from interfuse.dispatch import Op
+
+IN_EVERY_DTYPE = ("sm_80", "sm_90", "sm_120", "gfx942", "gfx1100")  # all twelve would take CI too long
 
 
 class AbsentGPU:
@@ -42,6 +44,21 @@ class AbsentGPU:
         return 0
 
 
+def assert_replayable(kernel, arguments):
+    """The driver would be handed as many parameters as the PTX declares, and room for each."""
+    driver = mock.Mock(**{"cuTensorMapEncodeTiled.return_value": 0})
+    with mock.patch.multiple(replay, _driver=lambda: driver, _function=lambda *call: None):
+        first = sum(1 for _ in itertools.takewhile(lambda a: not isinstance(a, (int, float, tuple, str)), arguments))
+        replay.record(kernel, 0, 1, arguments[:first], arguments[first:])(0, [0] * first)
+    places = list(driver.cuLaunchKernelEx.call_args.args[2])
+    declared = re.findall(r"\.param .*", kernel.asm["ptx"].partition(".entry")[2].partition(")")[0])
+    assert len(places) == len(declared), (kernel.name, declared)
+    for place, parameter in zip(places, declared, strict=True):
+        room = min((other - place for other in places if other > place), default=8)
+        assert room >= (128 if "[128]" in parameter else 8), (kernel.name, parameter)
+    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
+
+
 @contextmanager
 def compiling_for(target):
     """Yields the list that collects the compiled kernel of each launch."""
@@ -53,6 +70,8 @@ def compiling_for(target):
 
     def compile_only(self, *args, warmup, **kwargs):
         kernels.append(run(self, *args, warmup=True, **kwargs))
+        if target.startswith("sm_"):
+            assert_replayable(kernels[-1], args)
 
     triton.runtime.driver.set_active(AbsentGPU(target))
     with (
@@ -70,7 +89,7 @@ def compiling_for(target):
 
 def assembly(target):
     listing = {}
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    for dtype in (torch.bfloat16, *[torch.float16, torch.float32] * (target in IN_EVERY_DTYPE)):
         for name, call in calls(dtype, torch.device("cpu")).items():
             if dtype != torch.bfloat16 and re.search(" in(to)? ", name):
                 continue  # the quantizing stores see fp32 whatever was loaded
