@@ -16,7 +16,6 @@ from oracle import DTYPES, guarded, randn
 import interfuse as fuse
 from interfuse.formats import FORMATS, STORES, format_of, parts
 
-MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13
 KIN = 8  # neighbouring seeds that differ only in their lengths and values, and so mostly share their kernels
 
 
@@ -43,7 +42,7 @@ def spread_out(shape, dtype, axis):
     strides = [math.prod(others[number + 1 :]) for number in range(len(shape))]
     strides[axis] = 2**31 // max(shape[axis] - 1, 1) + 1 + math.prod(others)
     size = (strides[axis] * (shape[axis] - 1) + math.prod(others)) * dtype.itemsize
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_NORESERVE)
     pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides)
 

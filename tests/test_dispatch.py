@@ -78,8 +78,9 @@ def test_autograd_notices_a_write(backend):
 def test_plans_are_bounded_and_hold_no_tensors():
     for length in range(1, MAX_PLANS + 50):
         x = torch.ones(length)
+        references = sys.getrefcount(x)
         fuse.activation(x, out=x)
-        assert sys.getrefcount(x) == 2
+        assert sys.getrefcount(x) == references
     assert sum(map(len, ACTIVATION.plans.values())) <= MAX_PLANS
 
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -25,10 +25,8 @@ INTERCEPTOR: ContextVar[Callable[..., None] | None] = ContextVar("interfuse_inte
 
 NAMES = ("triton", "cpu", "reference")  # in order of preference
 
-Function = TypeVar("Function")
 
-
-def run_while_tracing(function: Function) -> Function:
+def run_while_tracing[Function](function: Function) -> Function:
     """What torch.compiler.assume_constant_result does, without its second of imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

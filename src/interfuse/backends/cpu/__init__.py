@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-OLDEST_LLVM = 20  # that of llvmlite 0.45
-
 
 @cache
 def target() -> Any:
@@ -19,9 +17,7 @@ def why_unavailable(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it needs a CPU"
     try:
-        version = import_module("llvmlite.binding").llvm_version_info[0]
+        import_module("llvmlite.binding")
     except (ImportError, OSError) as error:
         return f"llvmlite cannot be imported ({error})"
-    if version < OLDEST_LLVM:
-        return f"llvmlite 0.45 or later is needed, found one with LLVM {version}"
     return None if target() else "it needs AVX2 or NEON"

@@ -120,8 +120,6 @@ class Dot(NamedTuple):
         name, operands = f"llvm.{self.instruction}", [weights.ir, x.ir]
         if self.factor == torch.int16:
             return sums + instruction(name, sums.ir.type, *operands)
-        if self.offsets_weights:  # as LLVM 20 spells it, which later releases still read
-            operands = [weights.view(I32).ir, x.view(I32).ir]
         if self.factor == torch.bfloat16:
             operands = [builder().bitcast(operand, vector_type(_BF16, self.lanes)) for operand in operands]
         return instruction(name, sums.ir.type, sums.ir, *operands)
