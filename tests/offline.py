@@ -49,7 +49,10 @@ def assert_replayable(kernel, arguments):
     driver = mock.Mock(**{"cuTensorMapEncodeTiled.return_value": 0})
     with mock.patch.multiple(replay, _driver=lambda: driver, _function=lambda *call: None):
         first = sum(1 for _ in itertools.takewhile(lambda a: not isinstance(a, (int, float, tuple, str)), arguments))
-        replay.record(kernel, 0, 1, arguments[:first], arguments[first:])(0, [0] * first)
+        if not (recorded := replay.record(kernel, 0, 1, arguments[:first], arguments[first:])):
+            assert kernel.metadata.target.arch < 90  # with no copy engine, descriptors are left to Triton's launcher
+            return
+        recorded(0, [0] * first)
     places = list(driver.cuLaunchKernelEx.call_args.args[2])
     declared = re.findall(r"\.param .*", kernel.asm["ptx"].partition(".entry")[2].partition(")")[0])
     assert len(places) == len(declared), (kernel.name, declared)
