@@ -192,6 +192,24 @@ def test_the_same_tokens_are_generated(name, device):
     assert torch.equal(generate(), expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_cpu_decodes_each_group_of_heads_together(name, padding, monkeypatch):
+    def last_logits():
+        options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(ids, attention_mask=mask.long(), **options).logits[-1]
+
+    (model, inputs), shapes, attend = build(name), [], torch.nn.functional.scaled_dot_product_attention
+    ids = inputs["input_ids"]
+    mask = torch.arange(ids.shape[1]) >= torch.tensor([[0], [padding]])
+    expected = last_logits()
+    fuse.accelerate(model)
+    spy = lambda q, *args, **kwargs: shapes.append(q.shape[1:3]) or attend(q, *args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    torch.testing.assert_close(last_logits(), expected, rtol=0, atol=2e-5)
+    assert padding or shapes[-1] == (2, 3)
+
+
 @pytest.mark.hub
 def test_real_weights_give_the_same_text():
     from transformers import pipeline
