@@ -388,9 +388,9 @@ def emulated(name):
 def test_data_layouts_in_emulation(name, monkeypatch, fresh_plans):
     target = emulated(name)
     monkeypatch.setattr(cpu, "target", lambda: target)
-    for tokens in (3, 50):
+    for sizes in ((3, 71, 203), (50, 71, 203), (130, 420, 2203)):  # the last has several blocks each way
         for format in (None, "int8", "fp8_block"):
-            assert_linear(tokens, 71, 203, BF16, format)
+            assert_linear(*sizes, BF16, format)
 
 
 @pytest.mark.parametrize("target", targets.supported()[1:], ids=lambda target: target.name)

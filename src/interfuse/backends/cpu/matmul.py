@@ -117,9 +117,10 @@ def _packs(target: Target, tokens: int, x: torch.dtype, weight: torch.dtype) -> 
 
 def _settings(target: Target, dot: Dot, tokens: int, weight: Tensor, packs: bool, by_block: bool) -> Settings:
     """A tile's sums take about three quarters of the registers."""
-    if packs and target.lanes == 16:  # blocks are tall, since nothing prefetches their first panel
+    if packs and target.lanes == 16:
+        # Blocks are tall, since nothing prefetches their first panel, and so shallow that x takes half of the L2.
         height = 192 * (TOKENS_AT_ONCE // tokens)
-        return Settings(Tile(Fixed(8), Fixed(32)), LINE // weight.element_size(), height, 1024 * dot.in_word)
+        return Settings(Tile(Fixed(8), Fixed(32)), LINE // weight.element_size(), height, 512 * dot.in_word)
     if packs:
         tile = Tile(Fixed(6), Fixed(target.registers // 8 * target.lanes))
         return Settings(tile, 16 // weight.element_size(), 192, 2048 * dot.in_word)
