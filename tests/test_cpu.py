@@ -173,6 +173,21 @@ def test_results_that_go_past_the_caches(dtype, width, step, start, monkeypatch,
     assert torch.equal(fuse.adaln(new_x, scale, out=new_x), h)
 
 
+@pytest.mark.parametrize("cut", [3, 8, 16, 48])
+def test_results_that_go_past_the_caches_in_parts(cut, monkeypatch, fresh_plans):
+    """Such a store faults unless it starts on 32 bytes."""
+    x, table = randn(1, 9, 2, 128, dtype=BF16), fuse.RopeTable.build(9, 2 * cut)
+
+    def results():
+        turned = [fuse.rope(x, None, table, pairing=way)[0] for way in ("half", "interleaved", "interleaved_to_half")]
+        return torch.stack([*turned, fuse.activation(x[..., cut:], prefix=x[..., :cut])])
+
+    expected = results()
+    monkeypatch.setattr(outlet, "LARGE_BYTES", 0)
+    forget_plans()
+    assert torch.equal(results(), expected)
+
+
 def test_offsets_past_32_bits():
     x = torch.empty(2**31 + 128, dtype=BF16).as_strided((3, 128), (2**30, 1))  # of which three pages are touched
     values = x.copy_(torch.tensor([1, 2, -3])[:, None]).clone()
@@ -368,6 +383,8 @@ def test_compiles_for_each_instruction_set(name, monkeypatch, fresh_plans):
     monkeypatch.setattr(program, "compile_function", cross_compile)
     monkeypatch.setattr(program.Program, "kernel", lambda self: lambda tensors, addresses: None)
     monkeypatch.setattr(cpu, "target", lambda: TARGETS[name])
+    monkeypatch.setattr(outlet, "LARGE_BYTES", 0)
+    fuse.adaln(torch.zeros(2, 64))
     x, weight = torch.zeros(50, 100, dtype=BF16), torch.zeros(40, 100, dtype=BF16)
     for held in (weight, fuse.quantize(weight, "int8"), fuse.quantize(weight, "fp8")):
         fuse.linear(x[:1], held), fuse.linear(x, held)

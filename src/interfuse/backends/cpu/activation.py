@@ -92,7 +92,7 @@ def _add_step(
     streams = {"x": x, "up": up, "prefix": prefix, "out": out, "scales": streamed_scales(scales, format)}
     sizes, operands = token_layout(shape, streams)
     ways, before = 1 if format else cheapest_ways(x.dtype), 0 if prefix is None else prefix.shape[-1]
-    lanes, outlet = max(16, 2 * program.target.lanes), plan_outlet(program, None if format else out, x)
+    lanes, outlet = max(16, 2 * program.target.lanes), plan_outlet(program, None if format else out, x, before)
     result = operands.pop("out"), outlet, operands.pop("scales"), scales, tensor_scale, format, x.dtype
     program.add(
         activation_kernel, math.prod(sizes) * (before + 2 * shape[-1]), **operands, sizes=sizes, kind=kind,

@@ -103,14 +103,13 @@ def adaln_kernel(
         if branch is not None:
             normalized = _normalizer(branch.at(*at), width, branch_norm, eps)
             weighted = branch_affine.for_token(picked, width, [])
-            gates = gate and gate.at(*picked)
-            with outlet.row(x_out.at(*at)) as total:
-                for span in width.prefetching(coming if store is None else coming[:1]):
-                    update, h = weighted(normalized(span), span), stream.load(span)
-                    h = h + update if gate is None else fma(gates.load(span), update, h)
-                    total.store(span, clamp(h, torch.finfo(x.dtype).max) if saturate else h)
+            gates, total = gate and gate.at(*picked), outlet.row(x_out.at(*at))
+            for span in width.prefetching(coming if store is None else coming[:1]):
+                update, h = weighted(normalized(span), span), stream.load(span)
+                h = h + update if gate is None else fma(gates.load(span), update, h)
+                total.store(span, clamp(h, torch.finfo(x.dtype).max) if saturate else h)
             # The rest is asked for in the second pass, so that memory is busy in both.
-            stream, coming = total, [coming[1], outlet.stand_in(x_out.after(*at))]
+            stream, coming = total, [coming[1], outlet.row(x_out.after(*at))]
         if store is not None:
             normalized, modulated = _normalizer(stream, width, norm, eps), affine.for_token(picked, width, places)
             with store.row(at, token) as out:

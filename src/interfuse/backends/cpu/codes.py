@@ -127,8 +127,7 @@ class Store(NamedTuple):
     def row(self, at: Coordinates, token: Value) -> Iterator[Row]:
         """Where a kernel writes a token's result."""
         if self.format is None:
-            with self.outlet.row(self.out.at(*at)) as row:
-                yield row
+            yield self.outlet.row(self.out.at(*at))
             return
         format, values, width = STORES[self.format], self.values.at(), self.width.size
         block = format.block or (width + GROUP - 1) // GROUP * GROUP

@@ -34,6 +34,7 @@ from interfuse.backends.cpu.vectors import (
 )  # fmt: skip
 
 LINE = 64  # bytes of cache
+SENT_BYTES = 32  # the size and the alignment of a store that goes past the caches
 
 ELEMENTS = {
     **{torch.float16: F16, torch.float32: F32, torch.float64: F64, torch.bfloat16: I16},
@@ -151,6 +152,7 @@ class Row:
     dtype: torch.dtype
     step: Any = 1
     precision: torch.dtype | None = None  # that stores round to, if it is less than the dtype's
+    sent_to: Any = None  # unless zero, stores are repeated that many bytes further on, past the caches
 
     def moved(self, elements: Any) -> Row:
         offset = constant(elements) if isinstance(elements, int) else elements
@@ -196,11 +198,6 @@ class Row:
         else:
             row.copy_from(self._buffer(vector), count)
 
-    def send_line(self, vector: Value) -> None:
-        """Store a whole cache line, past the caches."""
-        store = builder().store(vector.ir, self.pointer.ir, align=LINE)
-        store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
-
     def copy_from(self, source: Row, count: Any) -> None:
         for column in loop(0, count):
             self.onward(column)._write(source.onward(column)._read(None))
@@ -243,6 +240,12 @@ class Row:
 
     def _write(self, value: Value) -> None:
         builder().store(value.ir, self.pointer.ir, align=1)
+        if self.sent_to is not None:
+            with when(~self.sent_to.equals(0)):
+                store = builder().store(value.ir, pointer_to(self.address + self.sent_to).ir, align=1)
+                if (value.lanes or 1) * self.dtype.itemsize % SENT_BYTES == 0:
+                    store.align = SENT_BYTES
+                    store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
 
     def _buffer(self, vector: Value) -> Row:
         buffer = Row(Value(stack_cell(vector_type(self._element, vector.lanes))), self.dtype)

@@ -134,7 +134,7 @@ def rope_kernel(
         if norm is not None:  # all of them first, so that no head waits for its square root
             squares, total = inverses.at(), Variable(constant(0, F32))
             for index in loop(0, size):
-                outlet.stand_in(outs.at(index)).prefetch(Span(0, early))
+                outlet.row(outs.at(index)).prefetch(Span(0, early))
                 squares[index] = own = sums_of(xs.at(index), Width(head.dim, LANES, ways=head.ways))[1]
                 total.set(total + own)
             for index in loop(0, size, 8):
@@ -143,14 +143,14 @@ def rope_kernel(
         for index in loop(0, size):
             token, own_head, place = (first, index, 0) if run is None else (first + index, number, index)
             coming(index).prefetch(Span(0, reach))
-            outlet.stand_in(coming_out(index)).prefetch(Span(early, reach - early))
+            outlet.row(coming_out(index)).prefetch(Span(early, reach - early))
             if table_per_head:
                 widen_table(batch, token, own_head, place)
             weights: list[Any] = [None] * 3 if weight is None else _parts(wide_weight, 0 if folds else own_head)
             weights = [None, None, weights[2]] if folds else weights
             inverse = norm and inverses.at()[index]
-            with outlet.row(outs.at(index)) as row:
-                _turn(head, xs.at(index), row, _parts(wide_table, place, 4), weights, inverse, _parts(copy))
+            result = outlet.row(outs.at(index))
+            _turn(head, xs.at(index), result, _parts(wide_table, place, 4), weights, inverse, _parts(copy))
 
     for batch, start, stop in thread.runs(batches, length):
         for first in loop(start, stop, 1 if run is None else run):
@@ -198,7 +198,7 @@ def add_steps(
             inverses=norm and private(run or sizes[2]), table_per_head=table_heads > 1,
             sizes=tuple(sizes), run=run, weight_offset=float(weight_offset), eps=float(eps),
             head=Head(Fixed(dim), Fixed(pairs), pairing, cheapest_ways(x.dtype)), norm=norm,
-            outlet=plan_outlet(program, out, x),
+            outlet=plan_outlet(program, out, x, pairs),
         )  # fmt: skip
 
 
