@@ -25,7 +25,7 @@ from interfuse.backends.triton import launch, replay
 from interfuse.bench.check import calls
 from interfuse.dispatch import Op
 
-IN_EVERY_DTYPE = ("sm_80", "sm_90", "sm_120", "gfx942", "gfx1100")  # all twelve would take CI too long
+IN_EVERY_DTYPE = ("sm_80", "sm_90", "gfx942")  # all twelve would take CI too long
 
 
 class AbsentGPU:

@@ -49,6 +49,13 @@ def operands(dtype, shape=(2, 75, 72), width=272):
     return randn(*shape, dtype=dtype), (randn(width, shape[-1]) / shape[-1] ** 0.5).to(dtype), randn(width, dtype=dtype)
 
 
+def stored(tensor, format):
+    """Its codes and their values, by the reference. The interpreter would spend most of a test on them."""
+    with fuse.use_backend("reference"):
+        codes = fuse.quantize(tensor, format)
+        return codes, codes.dequantize(torch.float32)
+
+
 def exact(x, weight, bias=None, activation=None, up_first=False):
     product = F.linear(x.double(), weight.double(), oracle.wide(bias))
     if activation == "swiglu":
@@ -160,11 +167,9 @@ def test_few_tokens_meet_a_weight_as_it_is_stored(format, tokens, depth, backend
     if backend == "triton":
         monkeypatch.setattr(scaled, "decoded_tokens", lambda format, device: 128)
     values, weight, bias = operands(torch.bfloat16, (*tokens, depth), 37)
-    x, weight = (
-        guarded(values.shape, values.dtype, 8)[0].copy_(values),
-        fuse.quantize(weight, format) if format else weight,
-    )
-    expected = exact(x, weight.dequantize(torch.float32) if format else weight, bias)
+    x = guarded(values.shape, values.dtype, 8)[0].copy_(values)
+    weight, weight_values = stored(weight, format) if format else (weight, weight)
+    expected = exact(x, weight_values, bias)
     out, assert_intact = guarded(expected.shape, x.dtype)
     fuse.linear(x, weight, bias, weight_only=True, out=out)
     assert_rounded(out, expected, noise=2e-6 if backend == "triton" and tokens in ((), (1,)) else 8e-3)
@@ -196,8 +201,9 @@ def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
 def test_quantized_epilogues(x_format, format, tile, activation, multiply_natively):
     multiply_natively(format, tile)
     x, weight, bias = operands(torch.bfloat16, (2, 75, 384 if format == "fp8_block" else 272), 288)
-    x, weight = fuse.quantize(x * randn(2, 75, 1).to(x), x_format), fuse.quantize(weight * randn(288, 1).to(x), format)
-    branch = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32), bias, activation)
+    x, x_values = stored(x * randn(2, 75, 1).to(x), x_format)
+    weight, weight_values = stored(weight * randn(288, 1).to(weight), format)
+    branch = exact(x_values, weight_values, bias, activation)
     out, assert_intact = guarded(branch.shape, x.dtype, 8)
     assert_product(fuse.linear(x, weight, bias, activation=activation, out=out), branch)
     assert_intact()
