@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import interfuse as fuse
 from interfuse import backends
 from interfuse.adapters.repeating import forget_tapes
+from interfuse.dispatch import Op
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -56,6 +58,22 @@ def seed():
 def no_tapes():
     """A tape would outlive a test's patches."""
     forget_tapes()
+
+
+def forget_plans():
+    for module in list(sys.modules.values()):
+        if getattr(module, "__name__", "").startswith("interfuse.ops"):
+            for op in vars(module).values():
+                if isinstance(op, Op):
+                    op.forget_plans()
+
+
+@pytest.fixture
+def fresh_plans():
+    """Before and after the test, and whenever it calls this."""
+    forget_plans()
+    yield forget_plans
+    forget_plans()
 
 
 @pytest.fixture
