@@ -16,7 +16,7 @@ from interfuse.nn.pieces import feeding, project
 from interfuse.nn.stream import MLP, NORMS, Stream, needs
 from interfuse.ops.rope_table import RopeTable
 
-_CHANGE_SDPA = frozenset(("softcap", "position_bias", "output_attentions"))  # arguments that transformers' acts on
+_SDPA_OPTIONS = frozenset(("softcap", "position_bias", "output_attentions"))  # that transformers has to see
 
 
 def table(position_embeddings: tuple[Tensor, Tensor]) -> RopeTable:
@@ -36,8 +36,8 @@ def attend_heads(attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs
     stock = sys.modules[type(attn).__module__]
     run = stock.ALL_ATTENTION_FUNCTIONS.get_interface(attn.config._attn_implementation, stock.eager_attention_forward)
     dropout = attn.attention_dropout if attn.training else 0.0
-    is_plain_step = q.shape[1] == 1 and mask is None and not dropout and _CHANGE_SDPA.isdisjoint(kwargs)
-    if q.is_cpu and is_plain_step and run is sdpa_attention_forward:
+    is_cpu_step = q.is_cpu and q.shape[1] == 1 and run is sdpa_attention_forward
+    if is_cpu_step and mask is None and not dropout and _SDPA_OPTIONS.isdisjoint(kwargs):
         # As tokens of one head, a group's queries read its keys once. torch would take three to seven times as long.
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
         return F.scaled_dot_product_attention(grouped, k, v, scale=attn.scaling).reshape(*q.shape[:3], -1), None
