@@ -25,6 +25,8 @@ if reason := backends.why_unavailable("cpu", torch.device("cpu")):
 
 from interfuse.backends import cpu
 from interfuse.backends.cpu import compiler, program, threads
+from interfuse.backends.cpu.operands import operand
+from interfuse.backends.cpu.vectors import constant, loop
 
 BF16 = torch.bfloat16
 
@@ -84,6 +86,33 @@ def test_small_steps_between_shared_ones(has_openmp, thread_count, monkeypatch):
             module(xs[0], position + 1, table)
         for x, want in zip(xs, expected, strict=True):
             assert all(map(torch.equal, module(x, position, table), want))
+
+
+def count_visits(thread, visits, sizes, grain):
+    for index, start, stop in thread.runs(*sizes, grain):
+        for column in loop(start, stop):
+            visits.at(index).moved(column).atomically("add", constant(1))
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+def test_threads_that_help_each_other_do_everything_once(count, has_openmp, thread_count, monkeypatch):
+    """Steps of unlike sizes follow each other, so that work left over from one would show in the next."""
+    if not has_openmp:
+        monkeypatch.setattr(threads, "openmp", lambda: None)
+    thread_count(count)
+    grids = [(1, 50_001, 1), (3, 2, 16), (700, 37, 5), (1, 1, 1), (2, 9_000, 16)]
+
+    @program.planner
+    def plan(steps, *tensors):
+        for visits, (*sizes, grain) in zip(tensors, grids, strict=True):
+            steps.add(count_visits, 1 << 26, visits=operand(visits), sizes=tuple(sizes), grain=grain)
+
+    tensors = [torch.zeros(grid[:2], dtype=torch.int64) for grid in grids]
+    kernel = plan(*tensors)
+    for _ in range(20):
+        kernel(tensors, [visits.data_ptr() for visits in tensors])
+    assert all((visits == 20).all() for visits in tensors)
 
 
 def test_several_python_threads(thread_count):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from interfuse.backends.cpu.codes import Store, plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Width, cheapest_ways
-from interfuse.backends.cpu.operands import Operand, Thread, token_layout
+from interfuse.backends.cpu.operands import Operand, token_layout
 from interfuse.backends.cpu.outlet import plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.reshaping import by_rows, recut
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import F32, I32, Value, fma, maximum, minimum, where
 
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, with the bias of an exponent

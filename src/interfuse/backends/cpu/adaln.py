@@ -8,11 +8,12 @@ from torch import Tensor
 
 from interfuse.backends.cpu.codes import plan_store, streamed_scales
 from interfuse.backends.cpu.memory import Row, Span, Width, cheapest_ways
-from interfuse.backends.cpu.operands import LANES, Coordinates, Operand, Thread, operand
+from interfuse.backends.cpu.operands import LANES, Coordinates, Operand, operand
 from interfuse.backends.cpu.outlet import Outlet, plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.reshaping import by_rows
 from interfuse.backends.cpu.rows import modulated_layout
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import F32, Value, Variable, clamp, constant, dot, fma, intrinsic, when
 from interfuse.backends.layout import Ints
 

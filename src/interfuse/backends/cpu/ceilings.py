@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from interfuse.backends.cpu.memory import LINE, Fixed, Span
-from interfuse.backends.cpu.operands import Operand, Thread, operand
+from interfuse.backends.cpu.operands import Operand, operand
 from interfuse.backends.cpu.program import Program, planner
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import F32, I8, Value, Variable, constant, fma, loop
 
 CHAINS = 12  # of dependent FMAs, enough to cover their latency

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from interfuse.backends.cpu.memory import Row, Span, Width
-from interfuse.backends.cpu.operands import Coordinates, Operand, Thread, operand
+from interfuse.backends.cpu.operands import Coordinates, Operand, operand
 from interfuse.backends.cpu.outlet import Outlet
 from interfuse.backends.cpu.program import Program
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import (
     F16,
     F32,

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from interfuse.backends.cpu.codes import GROUP, from_minifloat, rotate, scales_of, streamed_scales
 from interfuse.backends.cpu.memory import Row, Span, Width
-from interfuse.backends.cpu.operands import Operand, Thread, operand, token_layout
+from interfuse.backends.cpu.operands import Operand, operand, token_layout
 from interfuse.backends.cpu.program import Program, planner
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import F32, I32, Value, clamp, interleave, maximum, where
 from interfuse.formats import FORMATS, Format
 

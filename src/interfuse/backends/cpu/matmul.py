@@ -8,9 +8,10 @@ from torch import Tensor
 from interfuse.backends.cpu.codes import E4M3_IN_HALF, power_of_two
 from interfuse.backends.cpu.dots import SHIFTED_EXPONENT, UNSIGNED_OFFSET, Dot, choose_dot
 from interfuse.backends.cpu.memory import LINE, Fixed, Row, Span, Width, cheapest_ways
-from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
+from interfuse.backends.cpu.operands import LANES, Operand, operand
 from interfuse.backends.cpu.products import SCALE_BLOCK, Block, Tile, add_directly, add_packed
 from interfuse.backends.cpu.program import Program
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.targets import Target, host_features
 from interfuse.backends.cpu.vectors import F32, I32, Value, Variable, constant, join, loop, maximum, minimum
 
@@ -85,7 +86,7 @@ def matmul_kernel(
         y = y if scales is None or by_block else y * scales.entries.at().onward(top).load(span)
         return y if bias is None else y + bias.at().onward(top).load(span)
 
-    for batch, start, stop in thread.runs(batches, rows, tile.rows if panel else RESULT_LANES):
+    for batch, start, stop in thread.runs(batches, rows, tile.rows):
         for top in loop(start, stop, block_rows):
             count = minimum(stop - top, block_rows)
             for token in loop(0, tokens + tile.tokens - 1):

@@ -209,6 +209,13 @@ class Row:
                 line = self.moved(span.start + lane).pointer.ir
                 instruction("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
+    def read_atomically(self) -> Value:
+        return Value(builder().load_atomic(self.pointer.ir, "monotonic", self.dtype.itemsize, typ=self._element))
+
+    def atomically(self, operation: str, operand: Value) -> Value:
+        """Changes the first element, and returns what it was."""
+        return Value(builder().atomic_rmw(operation, self.pointer.ir, operand.ir, "monotonic"))
+
     @property
     def address(self) -> Value:
         return Value(builder().ptrtoint(self.pointer.ir, I64))

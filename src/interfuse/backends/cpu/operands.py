@@ -1,15 +1,15 @@
-"""Tensors as kernels see them, and the walk over a thread's share of their tokens."""
+"""Tensors as kernels see them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from interfuse.backends.cpu.memory import Fixed, Row
-from interfuse.backends.cpu.vectors import Value, dot, loop, maximum, minimum
+from interfuse.backends.cpu.vectors import dot
 from interfuse.backends.layout import Ints, broadcast_strides, merge_axes
 
 Coordinates = tuple[Any, ...]
@@ -50,28 +50,3 @@ def token_layout(shape: Sequence[int], tensors: Mapping[str, Tensor | None]) -> 
     sizes, merged = merge_axes(shape[:-1], list(given.values()))
     strides = {name: (*leading, own[-1]) for (name, own), leading in zip(given.items(), merged, strict=True)}
     return sizes, {name: operand(tensor, strides.get(name)) for name, tensor in tensors.items()}
-
-
-class Thread(NamedTuple):
-    number: Value
-    team: Value  # how many there are
-
-    def runs(self, outer: Any, inner: Any, grain: int = 1) -> Iterator[tuple[Value, Value, Value]]:
-        """This thread's share of a grid: each outer index, with the start and stop of its inner ones."""
-        grains = (inner + grain - 1) // grain
-        first, last = (outer * grains * number // self.team for number in (self.number, self.number + 1))
-        for index in loop(first // grains, (last + grains - 1) // grains):
-            before = index * grains
-            yield index, maximum(first - before, 0) * grain, minimum((last - before) * grain, inner)
-
-    def tokens(self, sizes: Sequence[Value]) -> Iterator[tuple[Coordinates, Value]]:
-        """The coordinates and the number of each of this thread's tokens."""
-        count = sizes[0]
-        for size in sizes[1:-1]:
-            count = count * size
-        for outer, start, stop in self.runs(count, sizes[-1]):
-            leading: Coordinates = (outer,)
-            for size in reversed(sizes[1:-1]):
-                leading = (leading[0] // size, leading[0] % size, *leading[1:])
-            for token in loop(start, stop):
-                yield (*leading, token), outer * sizes[-1] + token

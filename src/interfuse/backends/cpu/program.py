@@ -22,13 +22,13 @@ from interfuse.backends import Kernel, cpu, decline
 from interfuse.backends.cpu import threads
 from interfuse.backends.cpu.compiler import compile_function
 from interfuse.backends.cpu.memory import LINE, pointer_to
-from interfuse.backends.cpu.operands import Thread
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.targets import Target
 from interfuse.backends.cpu.vectors import F32, I32, Value
 
 PARALLEL_WORK = 1 << 15  # elements, below which waking the other threads costs more than it saves
 POOLED_WORK = 1 << 20  # the same for Python's threads
-SOLO_WORK = 1 << 14  # below which a step is left to one thread, so that a run of such steps needs no barriers
+PIECE_WORK = 1 << 14  # the least that a thread claims. A run of smaller steps is left to one, and needs no barriers.
 KEPT_WORKSPACE = 32 << 20  # bytes that a Python thread keeps between calls
 
 _SHARED, _PRIVATE = 0, -1  # slots; the call's tensors have those from 1
@@ -41,7 +41,7 @@ class _Workspaces(threading.local):
     workspace: tuple[int, int, Any] = -1, 0, None
 
     def larger(self, size: int) -> tuple[int, int, Any]:
-        memory = np.empty(size + LINE, np.uint8)
+        memory = np.zeros(size + LINE, np.uint8)
         memory = memory[-memory.ctypes.data % LINE :]
         made = size, memory.ctypes.data, memory.data
         if size <= KEPT_WORKSPACE:
@@ -66,9 +66,9 @@ class _Word(Enum):
 class Program:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.steps: list[tuple[int, array[int], bool]] = []
+        self.steps: list[tuple[int, array[int], int]] = []
         self.places: dict[Any, tuple[int, int]] = {}  # each stand-in's storage: its slot, and its offset there
-        self.bytes = {_SHARED: LINE, _PRIVATE: 0}  # of the temporaries in scope
+        self.bytes = {_SHARED: threads.HEADER_BYTES, _PRIVATE: 0}  # of the temporaries in scope
         self.peak = dict(self.bytes)
         self.work = 0
         self.explain: Callable[[Sequence[Any]], object] | None = None  # raises the error that made a step fail
@@ -121,7 +121,7 @@ class Program:
         """
         words = array("q")
         signature = tuple([(name, self._flatten(argument, words)) for name, argument in arguments.items()])
-        self.steps.append((_compiled(kernel, signature, self.target), words, work < SOLO_WORK))
+        self.steps.append((_compiled(kernel, signature, self.target), words, work // PIECE_WORK))
         self.work += work
 
     def _flatten(self, argument: Any, words: "array[int]") -> Any:
@@ -142,13 +142,13 @@ class Program:
     def kernel(self) -> Kernel:
         runtime, explain, steps = threads.openmp(), self.explain, self.steps
         alone, together, calls = threads.launcher(self.target, runtime)
-        table = array("q", [word for code, words, solo in steps for word in (code, words.buffer_info()[0], solo)])
+        table = array("q", [word for code, words, pieces in steps for word in (code, words.buffer_info()[0], pieces)])
         shared, private = (max(self.bytes[slot], self.peak[slot]) for slot in (_SHARED, _PRIVATE))
         parallel = self.work >= (POOLED_WORK if runtime is None else PARALLEL_WORK)
         fixed = table.buffer_info()[0], len(steps), shared, private, calls.buffer_info()[0]
 
         def run(tensors: Sequence[Any], addresses: Sequence[int], held: object = (table, steps)) -> None:
-            team = get_num_threads() if parallel else 1
+            team = min(get_num_threads(), threads.MOST_THREADS) if parallel else 1
             size, address, memory = _local.workspace
             if size < shared + team * private:
                 size, address, memory = _local.larger(shared + team * private)
@@ -165,7 +165,7 @@ class Program:
 
 @cache
 def _compiled(kernel: Callable[..., Any], signature: tuple[tuple[str, Any], ...], target: Target) -> int:
-    def step(words: Value, addresses: Value, private: Value, number: Value, team: Value) -> Any:
+    def step(words: Value, addresses: Value, private: Value, number: Value, team: Value, pieces: Value) -> Any:
         arguments, slots, places = threads.words_at(words), threads.words_at(addresses), count()
 
         def rebuild(form: Any) -> Any:
@@ -179,9 +179,10 @@ def _compiled(kernel: Callable[..., Any], signature: tuple[tuple[str, Any], ...]
                 return word if form is _Word.INT else word.to(I32).view(F32)
             return pointer_to((private if form is _Word.PRIVATE else slots[word]) + arguments[next(places)])
 
-        return kernel(Thread(number, team), **{name: rebuild(form) for name, form in signature})
+        thread = Thread(number, team, pieces, threads.words_at(slots[_SHARED] + LINE))
+        return kernel(thread, **{name: rebuild(form) for name, form in signature})
 
-    return compile_function(step, 5, target)
+    return compile_function(step, 6, target)
 
 
 def planner(add_steps: Callable[..., object]) -> Callable[..., Kernel]:

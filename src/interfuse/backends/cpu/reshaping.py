@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
+from interfuse.backends.cpu.operands import LANES, Operand, operand
 from interfuse.backends.cpu.program import PARALLEL_WORK, Program
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import Value, loop, minimum
 
 PIECE = 4096  # columns of the rows that `recut` makes

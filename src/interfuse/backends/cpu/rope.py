@@ -7,10 +7,11 @@ from torch import Tensor
 
 from interfuse.backends.cpu.adaln import inverse_deviation, sums_of
 from interfuse.backends.cpu.memory import Fixed, Row, Span, Width, cheapest_ways
-from interfuse.backends.cpu.operands import LANES, Operand, Thread, operand
+from interfuse.backends.cpu.operands import LANES, Operand, operand
 from interfuse.backends.cpu.outlet import Outlet, plan_outlet
 from interfuse.backends.cpu.program import Program, planner
 from interfuse.backends.cpu.rows import checked_index
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import F32, Value, Variable, constant, fma, join, loop, minimum, transposed, where
 from interfuse.backends.layout import table_view
 

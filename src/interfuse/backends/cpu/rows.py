@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from interfuse.backends.cpu.operands import Operand, Thread, operand, token_layout
+from interfuse.backends.cpu.operands import Operand, operand, token_layout
 from interfuse.backends.cpu.program import Program
+from interfuse.backends.cpu.shares import Thread
 from interfuse.backends.cpu.vectors import I64, Value, Variable, constant, loop, where
 from interfuse.backends.layout import Ints, broadcast_strides, segment_triples
 from interfuse.backends.reference.rows import safe_index

@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from interfuse.backends.cpu.compiler import compile_function
-from interfuse.backends.cpu.memory import Row, pointer_to
+from interfuse.backends.cpu.memory import LINE, Row, pointer_to
 from interfuse.backends.cpu.targets import Target
 from interfuse.backends.cpu.vectors import I32, I64, Value, Variable, builder, call, constant, loop, when, where
 
 # A call is these words and then the addresses of its tensors.
-# A step is its code, its arguments, and whether the first thread does all of it.
-# The workspace is the shared bytes, whose first word says that a step failed, and then each thread's private ones.
+# A step is its code, its arguments, and the pieces that its work is worth: with none, the first thread does it all.
+# The workspace is a header, the shared bytes, and then each thread's private ones.
+# The header's first cache line says that a step failed. Each thread's unclaimed work has one of the others.
 THREAD, TEAM, STEPS, STEP_COUNT, SHARED_BYTES, PRIVATE_BYTES, OPENMP, WORKSPACE = range(8)
 STEP_WORDS = 3
+MOST_THREADS = 512
+HEADER_BYTES = LINE * (1 + MOST_THREADS)
 ASK_OPENMP = -1  # in place of a thread's number
 _OPENMP_CALLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
 
@@ -41,11 +44,13 @@ def _work(address: Value) -> None:
         failed[0] = constant(0)
     for number in loop(0, record[STEP_COUNT]):
         step = steps.onward(STEP_WORDS * number)
-        solo = step[2] > 0
-        with when(in_team & (number > 0)), when(~solo | step[2 - STEP_WORDS].equals(0)):
+        solo = step[2].equals(0)
+        with when(in_team & (number > 0)), when(~solo | (step[2 - STEP_WORDS] > 0)):
             call(openmp[2])
         with when((~solo | thread.equals(0)) & (number.equals(0) | failed[0].equals(0))):
-            result = call(step[0], step[1], address + 8 * WORKSPACE, private, thread, where(solo, 1, team))
+            sharing = where(solo, 1, team)
+            pieces = where(sharing > 1, step[2], 1)
+            result = call(step[0], step[1], address + 8 * WORKSPACE, private, thread, sharing, pieces)
             builder().fence("seq_cst")  # for the stores that went past the caches
             with when(result > 0):
                 failed[0] = result

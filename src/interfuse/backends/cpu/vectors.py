@@ -283,16 +283,22 @@ def fence(*vectors: Value) -> None:
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     """A `range` of the compiled code. Python runs the body once, to trace it."""
+    index = Variable(_alike(start)[0])
+    for current in loop_while(lambda: Value(index.ir), lambda current: current < stop):
+        yield current
+        index.set(current + step)
+
+
+def loop_while(read: Callable[[], Value], holds: Callable[[Value], Value]) -> Iterator[Value]:
+    """What `read` gives, again and again until `holds` is false of it."""
     code = builder()
     head, body, end = (code.append_basic_block() for _ in range(3))
-    index = Variable(_alike(start)[0])
     code.branch(head)
     code.position_at_end(head)
-    current = Value(index.ir)
-    code.cbranch((current < stop).ir, body, end)
+    current = read()
+    code.cbranch(holds(current).ir, body, end)
     code.position_at_end(body)
     yield current
-    index.set(current + step)
     code.branch(head)
     code.position_at_end(end)
 
