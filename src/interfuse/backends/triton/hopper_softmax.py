@@ -23,6 +23,13 @@ def _as_left(weights: gl.tensor, sums: gl.tensor, BITS: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
+def _first_columns(count: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    """A mask. A thread's own part of a column's number goes to the right, or each number would take a register."""
+    column = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+    return (column & ~6) < pinned(count) - (column & 6)
+
+
+@gluon.jit
 def _step_in_8_bits(
     queries: gl.tensor, ring: gl.tuple, ones: gl.tensor, scale: gl.tensor, k_scale: gl.tensor, exists: gl.tensor,
     state: gl.tuple,
@@ -53,11 +60,10 @@ def sums_in_8_bits(
     SCORES: gl.constexpr = sums_layout(TILE, 8)
     lowest = gl.full((QUERIES,), float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
     state = ((lowest, lowest), _zeros(queries.shape[1], 8), _zeros(8, 8)) + position
-    exists = ((tiles - 1) * TILE + gl.arange(0, TILE, gl.SliceLayout(0, SCORES)) < count)[None, :]
-    last_scale = k_scales + (tiles - 1)
+    exists, last_scale = _first_columns(count - (tiles - 1) * TILE, SCORES), k_scales + (tiles - 1)
     state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale), exists, state)
     for step in range(1, tiles):
-        state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale - step), None, state)
+        state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale - pinned(step)), None, state)
     one_column, _ = gl.split(gl.reshape(state[2], (QUERIES, 4, 2)))  # they are all alike, and the rest compile away
     return state[1], rows_of(gl.max(one_column, 1), state[1]), state[3:]
 
@@ -91,8 +97,7 @@ def sums_in_16_bits(
             level, carry = highest, gl.exp2(level - highest)
             sums, totals = sums * rows_of(carry, sums)[:, None], totals * rows_of(carry, totals)[:, None]
         if step == 0:  # the first tile's last keys come again in the next
-            fresh = pinned(count - (tiles - 1) * TILE)
-            scores = gl.where(gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] < fresh, scores, float("-inf"))
+            scores = gl.where(_first_columns(count - (tiles - 1) * TILE, SCORES), scores, float("-inf"))
         weights = gl.exp2(scores * scale - level[:, None])
         totals += _own_totals(weights)
         mbarrier.wait(full.index(2 * stage + 1), phase)
