@@ -86,8 +86,9 @@ def plan(
     resident = launch.processors(device) * min(4, DECODED_TOKENS // block)  # as many as shared memory holds on an H100
     splits = max(1, min(resident // tiles, depth // (2 * STEP.value)))
     stages = 2 if launch.nvidia_arch(device) != 90 else 4 if block == DECODED_TOKENS else 3
+    warps = 8 if block >= 64 and launch.target_of(device).startswith("gfx1") else 4  # or RDNA spills its registers
     multiply = launcher(
-        decoding_linear_kernel, tiles * splits, device, {"num_warps": 4},
+        decoding_linear_kernel, tiles * splits, device, {"num_warps": warps},
         x_strides=own_strides(tokens), weight_strides=own_strides(codes),
         scale_strides=own_scale_strides(scales, coding),
         count=count, width=width, splits=splits, FORMAT=coding, DEPTH=depth, TOKENS=block, STAGES=stages,
