@@ -26,6 +26,7 @@ from interfuse.bench.check import calls
 from interfuse.dispatch import Op
 
 IN_EVERY_DTYPE = ("sm_80", "sm_90", "gfx942")  # all twelve would take CI too long
+SHARED_KB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx950": 160}  # else 99 for NVIDIA and 64 for AMD
 
 
 class AbsentGPU:
@@ -49,10 +50,7 @@ def assert_replayable(kernel, arguments):
     driver = mock.Mock(**{"cuTensorMapEncodeTiled.return_value": 0})
     with mock.patch.multiple(replay, _driver=lambda: driver, _function=lambda *call: None):
         first = sum(1 for _ in itertools.takewhile(lambda a: not isinstance(a, (int, float, tuple, str)), arguments))
-        if not (recorded := replay.record(kernel, 0, 1, arguments[:first], arguments[first:])):
-            assert kernel.metadata.target.arch < 90  # with no copy engine, descriptors are left to Triton's launcher
-            return
-        recorded(0, [0] * first)
+        replay.record(kernel, 0, 1, arguments[:first], arguments[first:])(0, [0] * first)
     places = list(driver.cuLaunchKernelEx.call_args.args[2])
     declared = re.findall(r"\.param .*", kernel.asm["ptx"].partition(".entry")[2].partition(")")[0])
     assert len(places) == len(declared), (kernel.name, declared)
@@ -73,6 +71,8 @@ def compiling_for(target):
 
     def compile_only(self, *args, warmup, **kwargs):
         kernels.append(run(self, *args, warmup=True, **kwargs))
+        room = SHARED_KB.get(target, 99 if target.startswith("sm_") else 64) << 10
+        assert kernels[-1].metadata.shared <= room, (kernels[-1].name, kernels[-1].metadata.shared)
         if target.startswith("sm_"):
             assert_replayable(kernels[-1], args)
 

@@ -26,8 +26,10 @@ def own_matmul_at_any_size(backend, monkeypatch):
 
 
 def use_tile(monkeypatch, name):
-    from interfuse.backends.triton import linear, linear_tiles
+    from interfuse.backends.triton import launch, linear, linear_tiles
 
+    if name == "SMALL" and not torch.cuda.is_available():  # so that the interpreter sees both kinds of operand
+        monkeypatch.setattr(launch, "has_copy_engine", lambda device: True)
     monkeypatch.setattr(linear, "choose_tile", lambda *call: name and getattr(linear_tiles, name))
 
 

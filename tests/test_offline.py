@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,9 @@ def test_compiles(target):
         wide_moves = ["_load_dwordx4", "_store_dwordx4"] if target.startswith("gfx9") else ["_load_b128", "_store_b128"]
     for name in ("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"):
         assert all(move in found["assembly"][f"{name}, torch.bfloat16"] for move in wide_moves), name
+    assert not re.search(
+        r"ld\.global\.b8|_load_(d16_)?([ui]8|[us]byte)", found["assembly"]["linear in int8, torch.bfloat16"]
+    )
     eight_bit = found["assembly"]["attention in 8bit, torch.bfloat16"]
     assert (".s8.s8" in eight_bit and ".e4m3.e4m3" in eight_bit) == (target in ("sm_89", "sm_90", "sm_120", "sm_121"))
     if target == "sm_90":

@@ -38,6 +38,10 @@ def nvidia_arch(device: torch.device) -> int:
     return int(target[3:]) if target.startswith("sm_") else 0
 
 
+def has_copy_engine(device: torch.device) -> bool:
+    return nvidia_arch(device) >= 90
+
+
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
@@ -75,7 +79,7 @@ def launcher(
     """Bind all but a kernel's leading arguments, which are its tensors. `wrap` may turn some into descriptors."""
     fixed = tuple(arguments[name] for name in kernel.arg_names[-len(arguments) :])
     on_gpu, index = device.type == "cuda", device.index
-    replays: dict[object, Replay | None] = {}
+    replays: dict[object, Replay] = {}
     current_stream: Any = triton.runtime.driver.active.get_current_stream if on_gpu else None
     only_gpu = torch.cuda.device_count() == 1
     options = _OPTIONS | ({"launch_pdl": True} if nvidia_arch(device) >= 90 else {}) | options

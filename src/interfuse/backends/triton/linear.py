@@ -114,7 +114,7 @@ def plan(
         return decline
     if tile is not HOPPER and x_blocks:
         tile = tile._replace(depth=FORMATS["fp8_block"].block)
-    across = cdiv(width, tile.half * (1 if gated else 2))
+    across, has_copy_engine = cdiv(width, tile.half * (1 if gated else 2)), launch.has_copy_engine(x.device)
     if tile is HOPPER:
         hopper, processors = import_module("interfuse.backends.triton.hopper_linear"), launch.processors(x.device)
         _, tall, short = stack_tiles(count, across, processors)
@@ -123,13 +123,14 @@ def plan(
         own: dict[str, Any] = {"scale_step": steps[2], "heads": heads, "tall": tall, "short": short}
         own |= {} if heads else {"table": None, "norms": None}
     else:
-        function, describe = portable_linear.linear_kernel, partial(portable_linear.describe, tile)
-        programs, options, own = cdiv(count, tile.tokens) * across, {"num_warps": tile.warps}, {"STAGES": tile.stages}
+        function, programs = portable_linear.linear_kernel, cdiv(count, tile.tokens) * across
+        describe, options = partial(portable_linear.describe, tile), {"num_warps": tile.warps}
+        own = {"steps": None if has_copy_engine else portable_linear.row_steps(matrices), "TILE": tile}
     roles = {0: "x", 1: "weight", 3: "out", 8: "codes" if store else "out", 10: "out"}  # descriptors, by position
 
     def matrix(tensor: Tensor, role: str) -> Any:
         tensor = tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
-        return describe(tensor.view(-1, tensor.shape[-1]), role)
+        return describe(tensor.view(-1, tensor.shape[-1]), role) if has_copy_engine else tensor
 
     def wrap(tensors: Sequence[Any]) -> list[Any]:
         return [matrix(t, roles[slot]) if slot in roles and t is not None else t for slot, t in enumerate(tensors)]

@@ -1,15 +1,19 @@
 """A matmul of 8-bit codes for any GPU, with its scales and its epilogue inside."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from interfuse.backends.layout import Ints
 from interfuse.backends.triton.activation import activate_product
 from interfuse.backends.triton.adaln import add_gated
 from interfuse.backends.triton.linear_tiles import Tile
 from interfuse.backends.triton.rows import with_row
-from interfuse.backends.triton.tiles import take_turn, token_numbers, token_tile
+from interfuse.backends.triton.tiles import conceal, reveal, take_turn, token_numbers, token_tile
 
 BAND = tl.constexpr(16)  # rows of tiles that are worked through together, so that their operands stay in the L2
 
@@ -22,21 +26,37 @@ def _load_halves(vector: tl.tensor, step: tl.tensor, rows: tl.tensor, exists: tl
     return left[None, :], right[None, :]
 
 
-@triton.jit(do_not_specialize=["x_step", "count", "depth"])
+@triton.jit
+def _described(matrix: tl.tensor, step: tl.tensor, shape: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+    """`step` counts 16 bytes, so that Triton knows each row to be aligned."""
+    elements = reveal(step).to(tl.int64) * (128 // matrix.dtype.element_ty.primitive_bitwidth)
+    return tl.make_tensor_descriptor(matrix, [shape[0], shape[1]], [elements, 1], [ROWS, COLUMNS])
+
+
+@triton.jit(do_not_specialize=["x_step", "count"])
 def linear_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, index: tl.tensor,
     x_scales: tl.tensor, weight_scales: tl.tensor, out: tl.tensor, _: tl.tensor,
     gate_strides: tl.tuple, x_step: tl.tensor, sizes: tl.tuple, count: tl.tensor, rows: tl.tuple, width: tl.tensor,
-    depth: tl.tensor, JOB: tl.constexpr, STAGES: tl.constexpr,
+    depth: tl.tensor, steps: tl.tuple, JOB: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = residual + gate * act(x @ weight.T + bias). x, weight, residual and out are tensor descriptors.
+    """out = residual + gate * act(x @ weight.T + bias).
 
+    x, weight, residual and out are tensor descriptors or, on a GPU with no copy engine, pointers with the `steps` of
+    their rows. There Triton would read a descriptor that the host made a byte at a time.
     The blank stands for the scales that only Hopper's kernel writes.
     """
-    TOKENS: tl.constexpr = x.block_shape[0]
-    DEPTH: tl.constexpr = x.block_shape[1]
-    HALF: tl.constexpr = weight.block_shape[0]
+    TOKENS: tl.constexpr = TILE.tokens
+    DEPTH: tl.constexpr = TILE.depth
+    HALF: tl.constexpr = TILE.half
     STEP: tl.constexpr = HALF if JOB.gated else 2 * HALF
+    all_rows = 2 * width if JOB.gated else width
+    if steps is not None:
+        x = _described(x, steps[0], (count, depth), TOKENS, DEPTH)
+        weight = _described(weight, steps[1], (all_rows, depth), HALF, DEPTH)
+        out = _described(out, steps[2], (count, width), TOKENS, HALF)
+        if residual is not None:
+            residual = _described(residual, steps[3], (count, width), TOKENS, HALF)
     across = tl.cdiv(width, STEP)
     top = tl.program_id(0) // (BAND * across) * BAND
     within, height = tl.program_id(0) - top * across, tl.minimum(tl.cdiv(count, TOKENS) - top, BAND)
@@ -47,12 +67,12 @@ def linear_kernel(
     own_scales = x_scales + token.to(tl.int64) * x_step
     place = tl.arange(0, 2 * HALF)
     weight_rows = place + tl.where(place < HALF, first, second - HALF)
-    exists = weight_rows < (2 * width if JOB.gated else width)
+    exists = weight_rows < all_rows
 
     left = tl.zeros((TOKENS, HALF), tl.int32 if x.dtype == tl.int8 else tl.float32)
     right = tl.zeros((TOKENS, HALF), left.dtype)
     take_turn()
-    for step in tl.range(tl.cdiv(depth, DEPTH), num_stages=STAGES):  # said here, they cover the scales too
+    for step in tl.range(tl.cdiv(depth, DEPTH), num_stages=TILE.stages):  # said here, they cover the scales too
         slab = x.load([block * TOKENS, step * DEPTH])
         left_slab, right_slab = weight.load([first, step * DEPTH]).T, weight.load([second, step * DEPTH]).T
         if JOB.x_blocks:
@@ -84,6 +104,10 @@ def linear_kernel(
             before = residual.load([block * TOKENS, start]).to(tl.float32)
             y = add_gated(before, y, gate, gate_strides, at, columns, (columns < width) & live, valid, JOB.limit)
         out.store([block * TOKENS, start], y.to(out.dtype))
+
+
+def row_steps(matrices: Iterable[Tensor]) -> Ints:
+    return conceal(matrix.stride(0) * matrix.element_size() // 16 for matrix in matrices)
 
 
 def describe(tile: Tile, matrix: Tensor, role: str) -> TensorDescriptor:

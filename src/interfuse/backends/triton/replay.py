@@ -72,7 +72,7 @@ def _tensor_map(shape: Sequence[int], row_step: int, layout: dict[str, Any]) -> 
     return describe
 
 
-def record(compiled: Any, device: int, programs: int, tensors: Sequence[Any], fixed: Sequence[Any]) -> Replay | None:
+def record(compiled: Any, device: int, programs: int, tensors: Sequence[Any], fixed: Sequence[Any]) -> Replay:
     """For a kernel that was compiled for `tensors`, some of them descriptors or None, and then `fixed`."""
     parameters = list(_parameters(list(compiled.src.signature.values()), [*tensors, *fixed]))
     parameters += [("u64", 0)] * _SCRATCH_POINTERS
@@ -82,10 +82,8 @@ def record(compiled: Any, device: int, programs: int, tensors: Sequence[Any], fi
     offsets, maps = [], []
     for slot, (kind, value) in enumerate(parameters):
         if kind.startswith("tensordesc"):  # a map, and then the sizes and strides
-            if (layout := next(layouts, None)) is None:
-                return None  # this GPU has no copy engine
             place = slice(len(packed), len(packed) + _MAP_BYTES)
-            maps.append((slot, place, _tensor_map(tuple(value.shape), value.strides[0], layout)))
+            maps.append((slot, place, _tensor_map(tuple(value.shape), value.strides[0], next(layouts))))
             offsets += [place.start, *range(place.stop, place.stop + 32, 8)]
             packed += bytes(_MAP_BYTES) + struct.pack("4q", *value.shape, *value.strides)
         elif kind != "constexpr" and slot < len(tensors):
