@@ -25,7 +25,13 @@ from interfuse.backends.triton import launch, replay
 from interfuse.bench.check import calls
 from interfuse.dispatch import Op
 
-IN_EVERY_DTYPE = ("sm_80", "sm_90", "gfx942")  # all twelve would take CI too long
+# Every call for all twelve targets would take CI too long.
+IN_FULL = ("sm_80", "sm_90", "gfx942")
+SIBLINGS = ("sm_86", "sm_121", "gfx1151")  # Triton gives them the instructions of sm_80, sm_120 and gfx1100
+SAMPLE = (
+    *("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"),
+    *("attention in 8bit", "linear in int8"),
+)
 SHARED_KB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx950": 160}  # else 99 for NVIDIA and 64 for AMD
 
 
@@ -90,12 +96,20 @@ def compiling_for(target):
         yield kernels
 
 
+def is_compiled(name, dtype, target):
+    if dtype != torch.bfloat16:  # the quantizing stores see fp32 whatever was loaded
+        return target in IN_FULL and not re.search(" in(to)? ", name)
+    if target in SIBLINGS:
+        return name in SAMPLE
+    return target in IN_FULL or not name.startswith("swiglu into")  # its store is that of adaln and of quantize
+
+
 def assembly(target):
     listing = {}
-    for dtype in (torch.bfloat16, *[torch.float16, torch.float32] * (target in IN_EVERY_DTYPE)):
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for name, call in calls(dtype, torch.device("cpu")).items():
-            if dtype != torch.bfloat16 and re.search(" in(to)? ", name):
-                continue  # the quantizing stores see fp32 whatever was loaded
+            if not is_compiled(name, dtype, target):
+                continue
             with compiling_for(target) as kernels:
                 call()
             listing[f"{name}, {dtype}"] = "".join(

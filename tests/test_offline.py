@@ -1,4 +1,4 @@
-"""Every kernel compiles for every target, into the instructions that make it fast."""
+"""The kernels compile for every target, into the instructions that make it fast."""
 
 import json
 import os
