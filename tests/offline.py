@@ -98,7 +98,7 @@ def compiling_for(target):
 
 def is_compiled(name, dtype, target):
     if dtype != torch.bfloat16:  # the quantizing stores see fp32 whatever was loaded
-        return target in IN_FULL and not re.search(" in(to)? ", name)
+        return not re.search(" in(to)? ", name)
     if target in SIBLINGS:
         return name in SAMPLE
     return target in IN_FULL or not name.startswith("swiglu into")  # its store is that of adaln and of quantize
@@ -106,7 +106,7 @@ def is_compiled(name, dtype, target):
 
 def assembly(target):
     listing = {}
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    for dtype in (torch.bfloat16, *[torch.float16, torch.float32] * (target in IN_FULL)):
         for name, call in calls(dtype, torch.device("cpu")).items():
             if not is_compiled(name, dtype, target):
                 continue

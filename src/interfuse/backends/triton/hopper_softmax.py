@@ -62,7 +62,7 @@ def sums_in_8_bits(
     state = ((lowest, lowest), _zeros(queries.shape[1], 8), _zeros(8, 8)) + position
     exists, last_scale = _first_columns(count - (tiles - 1) * TILE, SCORES), k_scales + (tiles - 1)
     state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale), exists, state)
-    for step in range(1, tiles):
+    for step in range(1, tiles):  # unless the step is pinned, a 64-bit counter and pointer take registers
         state = _step_in_8_bits(queries, ring, ones, q_scale, gl.load(last_scale - pinned(step)), None, state)
     one_column, _ = gl.split(gl.reshape(state[2], (QUERIES, 4, 2)))  # they are all alike, and the rest compile away
     return state[1], rows_of(gl.max(one_column, 1), state[1]), state[3:]

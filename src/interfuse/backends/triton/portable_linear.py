@@ -43,7 +43,7 @@ def linear_kernel(
     """out = residual + gate * act(x @ weight.T + bias).
 
     x, weight, residual and out are tensor descriptors or, on a GPU with no copy engine, pointers with the `steps` of
-    their rows. There Triton would read a descriptor that the host made a byte at a time.
+    their rows. Given the host's descriptors there, Triton would load single bytes.
     The blank stands for the scales that only Hopper's kernel writes.
     """
     TOKENS: tl.constexpr = TILE.tokens
