@@ -77,6 +77,11 @@ def fresh_plans():
 
 
 @pytest.fixture
+def attention_at_any_size(monkeypatch):
+    monkeypatch.setattr("interfuse.ops.attention.SMALLEST_CALLS", {"16bit": (0, 0), "8bit": (0, 0)})
+
+
+@pytest.fixture
 def device(request):
     """The GPU if there is one, unless the back end under test is the CPU's."""
     backend = getattr(getattr(request.node, "callspec", None), "params", {}).get("backend")

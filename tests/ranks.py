@@ -122,7 +122,7 @@ def death(ranks):
 
 if __name__ == "__main__":
     jobs, rank, ranks, folder = sys.argv[1].split(","), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-    attention.SHORTEST = attention.FEWEST_QUERIES = 0  # so that these small calls reach the 8-bit op
+    attention.SMALLEST_CALLS["8bit"] = 0, 0  # so that these small calls reach the 8-bit op
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=10), ranks, rank)

@@ -16,14 +16,12 @@ ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 
 
 @pytest.fixture(params=["portable", "hopper"])
-def kernel(request, device, monkeypatch):
+def kernel(request, device, monkeypatch, attention_at_any_size):
     """Each 8-bit kernel, at any length."""
     attention = pytest.importorskip("interfuse.backends.triton.attention")
     if request.param == "hopper" and not ON_HOPPER:
         pytest.skip("not on this GPU")
     monkeypatch.setattr(attention, "choose_kernel", lambda target: request.param)
-    for limit in ("SHORTEST", "FEWEST_QUERIES"):
-        monkeypatch.setattr(f"interfuse.ops.attention.{limit}", 0)
     with fuse.use_backend("triton"), device:
         yield
     _OP.forget_plans()
@@ -154,12 +152,10 @@ def test_long_sequences(length, device):
 
 
 @pytest.fixture
-def sixteen_bit(device, monkeypatch):
+def sixteen_bit(device, monkeypatch, attention_at_any_size):
     """Hopper's kernel at any size. Falling back to torch's is an error."""
     if not ON_HOPPER:
         pytest.skip("not on this GPU")
-    for limit in ("SHORTEST", "FEWEST_QUERIES"):
-        monkeypatch.setattr(f"interfuse.ops.attention.{limit}", 0)
     monkeypatch.setattr("interfuse.ops.attention._exact", None)
     with device:
         yield partial(fuse.attention, precision="16bit")

@@ -131,14 +131,12 @@ def test_bad_arguments(case):
 
 
 @pytest.mark.parametrize("name", ["flux", "qwen_image", "wan", "z_image"])
-def test_accelerate_sends_attention_to_8_bits_until_told_otherwise(name, monkeypatch):
+def test_accelerate_sends_attention_to_8_bits_until_told_otherwise(name, monkeypatch, attention_at_any_size):
     from interfuse.ops import attention
 
     (model, inputs), calls = build(name), []
     expected, run = predict(model, inputs), attention._OP.run
     monkeypatch.setattr(attention._OP, "run", lambda *call: calls.append(call[1][0]) or run(*call))
-    monkeypatch.setattr(attention, "SHORTEST", 0)
-    monkeypatch.setattr(attention, "FEWEST_QUERIES", 0)
     for change, used in (("8bit", True), (None, True), ("exact", False)):
         calls.clear()
         assert ("8-bit attention" in str(fuse.accelerate(model, attention=change))) == used

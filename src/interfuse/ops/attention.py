@@ -17,9 +17,8 @@ from interfuse.ops.quantized import Quantized, out_parts, stored_outputs
 
 PRECISIONS = ("exact", "16bit", "8bit")
 
-# Measured on an H100.
-SHORTEST = 3072  # tokens; with fewer, there is next to nothing to gain
-FEWEST_QUERIES = 24_000  # of all heads and samples; with fewer, the larger tiles leave processors idle
+# The tokens, and the queries of all heads and samples, from which our kernels gain on an H100.
+SMALLEST_CALLS = {"16bit": (1536, 18_000), "8bit": (3072, 24_000)}
 
 
 def attention(
@@ -59,10 +58,12 @@ def _then_quantize(
 
 def pays(precision: str, q: Tensor, k: Tensor) -> bool:
     """Whether a kernel of ours should be tried."""
+    if precision == "exact":
+        return False
     if precision == "16bit" and not (runs_hopper_kernels(q.device) and fits_attention_kernels(q)):
         return False
-    is_large = min(q.shape[1], k.shape[1]) >= SHORTEST and q.shape[0] * q.shape[1] * q.shape[2] >= FEWEST_QUERIES
-    return precision != "exact" and is_large
+    tokens, queries = SMALLEST_CALLS[precision]
+    return min(q.shape[1], k.shape[1]) >= tokens and q.shape[0] * q.shape[1] * q.shape[2] >= queries
 
 
 def at_any_size(
