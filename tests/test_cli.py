@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import interfuse as fuse
-from interfuse.bench import op_cases, ops
+from interfuse.bench import check, op_cases, ops
 from interfuse.cli import main
 
 
@@ -27,6 +27,15 @@ def test_check_catches_a_wrong_kernel(capsys, monkeypatch):
     monkeypatch.setattr(fuse, "gated_residual", lambda *args, **kwargs: right(*args, **kwargs) + next(calls) % 2)
     assert main(["check", "--device", "cpu"]) == 1
     assert "FAIL  gated_residual, bfloat16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1.0, True), (1.01, False)])
+def test_check_allows_a_product_that_is_quantized_before_it_is_rounded(factor, agrees):
+    x, weight = torch.randn(2, 512, 72, dtype=torch.bfloat16)
+    with fuse.use_backend("reference"):
+        twice = fuse.linear(x, weight, quantize="fp8_coarse").dequantize().float()
+        once = fuse.quantize(x.float() @ weight.float().T * factor, "fp8_coarse").dequantize()
+    assert check._agrees("matmul into fp8_coarse", torch.bfloat16, once, twice) == agrees
 
 
 def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
