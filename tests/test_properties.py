@@ -162,6 +162,14 @@ def largest_tile(is_forced):
     LINEAR_ROPE.forget_plans()
 
 
+@pytest.fixture
+def whole_sums(monkeypatch):
+    """By default, cuBLAS may split a sum and round after each part."""
+    for dtype in ("bf16", "fp16"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction", False)
+
+
+@pytest.mark.usefixtures("whole_sums")
 @for_many_seeds()
 def test_linear(backend, reach, seed):
     with drawing(seed, backend) as draw, largest_tile(backend == "triton" and ON_HOPPER and draw.coin()):
