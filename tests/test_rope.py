@@ -43,9 +43,10 @@ def test_head_sizes_and_partial_rotation(pairing, dim, rotary):
     assert_turned(fuse.rms_rope(q, k, table, weight, None, pairing=pairing), normed, cos, sin, pairing)
 
 
-def test_heads_first_layout_is_kept():
-    q, k = (x.transpose(1, 2) for x in randn(2, 2, 3, 5, 16))
-    cos, sin = randn(2, 5, 1, 8)
+@pytest.mark.parametrize("dim", [16, 40, 72, 128])
+def test_heads_first_layout_is_kept(dim):
+    q, k = (x.transpose(1, 2) for x in randn(2, 2, 3, 5, dim))
+    cos, sin = randn(2, 5, 1, dim // 2)
     outputs = fuse.rope(q, k, RopeTable(cos, sin))
     assert_turned(outputs, (q, k), cos, sin)
     assert all(out.transpose(1, 2).is_contiguous() for out in outputs)

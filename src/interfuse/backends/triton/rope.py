@@ -201,12 +201,15 @@ def rope_kernel(
         _finish_heads(k_tile, matrix, valid, k_out, k_strides, k_at, live, eps, K_COUNT, HEAD, NORM)
 
 
-def tile_shape(count: int, dim: int, across_heads: bool, device: torch.device) -> tuple[int, int, int]:
+def tile_shape(count: int, dim: int, across_heads: bool, heads_first: bool, device: torch.device) -> Ints:
     """Tokens and heads of a program's tile, and its warps, for `count` heads of `dim` channels.
 
     Small programs are fastest on an H100: 512 pairs on two warps, with as many heads as can share a row of the table.
     """
     heads, block = next_power_of_2(count), next_power_of_2(cdiv(dim, 2))
+    if not across_heads and heads_first and dim % 32 and block <= 64:  # neighbouring tokens share runs of memory
+        heads = min(heads, 128 // block)
+        return 512 // (heads * block), heads, warps_for(1024, 16, device)
     if not across_heads and 3 * dim < 4 * block:  # a third of the lanes would idle, so each takes twice the pairs
         heads = min(heads, max(1, 512 // block))
         return max(1, 512 // (heads * block)), heads, warps_for(2 * block, 32, device)
@@ -241,7 +244,8 @@ def plan(
     batch, length_of_q, q_heads, dim = q.shape
     k_heads = 0 if k is None else k.shape[2]
     count, block = batch * length_of_q, next_power_of_2(cdiv(dim, 2))
-    tokens, heads, warps = tile_shape(max(q_heads, k_heads), dim, norm == "across_heads", q.device)
+    heads_first = q.stride(1) == dim and q.stride(2) != dim
+    tokens, heads, warps = tile_shape(max(q_heads, k_heads), dim, norm == "across_heads", heads_first, q.device)
     groups = cdiv(max(q_heads, k_heads), heads)
     q_block, k_block = (next_power_of_2(max(1, cdiv(n, groups))) for n in (q_heads, k_heads))
     run = math.gcd(pairs, cdiv(dim, 2), 16)
