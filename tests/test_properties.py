@@ -163,10 +163,12 @@ def largest_tile(is_forced):
 
 
 @pytest.fixture
-def whole_sums(monkeypatch):
+def whole_sums():
     """By default, cuBLAS may split a sum and round after each part."""
-    for dtype in ("bf16", "fp16"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction", False)
+    cublas = torch.backends.cuda.matmul
+    cublas.allow_bf16_reduced_precision_reduction = cublas.allow_fp16_reduced_precision_reduction = False
+    yield
+    cublas.allow_bf16_reduced_precision_reduction = cublas.allow_fp16_reduced_precision_reduction = True
 
 
 @pytest.mark.usefixtures("whole_sums")
