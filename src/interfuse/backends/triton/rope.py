@@ -207,8 +207,8 @@ def tile_shape(count: int, dim: int, across_heads: bool, heads_first: bool, devi
     Small programs are fastest on an H100: 512 pairs on two warps, with as many heads as can share a row of the table.
     """
     heads, block = next_power_of_2(count), next_power_of_2(cdiv(dim, 2))
-    if not across_heads and heads_first and dim % 32 and block <= 64:  # neighbouring tokens share runs of memory
-        heads = min(heads, 128 // block)
+    if not across_heads and heads_first and dim < 64:  # one token of a head fills no line of memory
+        heads = min(heads, 2)
         return 512 // (heads * block), heads, warps_for(1024, 16, device)
     if not across_heads and 3 * dim < 4 * block:  # a third of the lanes would idle, so each takes twice the pairs
         heads = min(heads, max(1, 512 // block))
