@@ -8,7 +8,7 @@ from importlib import import_module
 
 import torch
 
-THREADS = 3  # with more, the longest compilation waits for the GIL and ends later
+THREADS = 6  # a block has up to four slow kernels, and small ones between them
 
 _rehearsing = ContextVar("interfuse_rehearsal", default=False)
 
