@@ -9,6 +9,7 @@ from oracle import DTYPES, assert_rounded, guarded, randn
 from test_quantize import assert_same
 
 import interfuse as fuse
+from interfuse.backends import scaled
 from interfuse.ops.attention import _OP
 
 BF16 = torch.bfloat16
@@ -19,7 +20,8 @@ ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 def kernel(request, device, monkeypatch, attention_at_any_size):
     """Each 8-bit kernel, at any length."""
     attention = pytest.importorskip("interfuse.backends.triton.attention")
-    if request.param == "hopper" and not ON_HOPPER:
+    has_fp8 = device.type == "cpu" or scaled.has_format("fp8", device)
+    if not (ON_HOPPER if request.param == "hopper" else has_fp8):
         pytest.skip("not on this GPU")
     monkeypatch.setattr(attention, "choose_kernel", lambda target: request.param)
     with fuse.use_backend("triton"), device:

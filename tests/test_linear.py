@@ -41,6 +41,8 @@ def multiply_natively(backend, monkeypatch, device):
             monkeypatch.setattr(scaled, "torch_serves", lambda *call: False)
         if not scaled.has_format(format, device) or (tile in ("HOPPER", "MEDIUM", "DEEP") and not ON_HOPPER):
             pytest.skip("not on this GPU")
+        if tile == "PAIRED" and (device.type == "cpu" or "int8" not in format):
+            pytest.skip("it is for INT8, and only its warps differ from those of LARGE")
         if backend == "triton":
             use_tile(monkeypatch, tile)
 
@@ -198,7 +200,7 @@ def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
         *[("int8_convrot16",) * 2, ("fp8_block",) * 2],
     ],
 )
-@pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "SMALL", "MEDIUM", "DEEP", None])
+@pytest.mark.parametrize("tile", ["HOPPER", "LARGE", "PAIRED", "SMALL", "MEDIUM", "DEEP", None])
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_quantized_epilogues(x_format, format, tile, activation, multiply_natively):
     multiply_natively(format, tile)

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
 
 
 LARGE = Tile(128, 64, 64, warps=8)  # within 64 KB of shared memory
+PAIRED = Tile(128, 64, 64, warps=4)  # two fit an NVIDIA processor, if no registers go to block scales
 SMALL = Tile(64, 32, 128, warps=4)  # for too few tokens to fill the GPU otherwise
 DEEP = Tile(64, 32, 256, warps=4, stages=4)  # the same on Hopper, which has room to hide the latency of memory
 MEDIUM = Tile(64, 64, 128, warps=4, stages=4)  # two to a Hopper processor
@@ -64,8 +65,10 @@ def choose_tile(
     if element == "e4m3" and on_hopper and tiles(MEDIUM) <= 2 * processors and depth <= 8192:
         return MEDIUM
     if is_mixed or element == "int8" or (element == "e4m3" and not launch.nvidia_arch(device)):  # torch has none
-        is_small = 4 * tiles(HOPPER) < processors
-        return (DEEP if is_small else HOPPER) if on_hopper else SMALL if is_small else LARGE
+        if 4 * tiles(HOPPER) < processors:
+            return DEEP if on_hopper else SMALL
+        pairs = not is_mixed and launch.nvidia_arch(device) not in (0, 100)  # sm_100 would spill registers
+        return HOPPER if on_hopper else PAIRED if pairs else LARGE
     # torch has more tile shapes to choose from, so a last wave that is partly idle soon costs all there is to gain. In
     # 16 bits with no pass to save, the gain is in energy, and shows only in a deep matmul. In FP8 it is also host time.
     fewest = 1 if element else 2 if saves or depth >= 3072 else 12
