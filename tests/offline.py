@@ -21,16 +21,16 @@ from triton.backends.compiler import GPUTarget
 import interfuse as fuse
 from interfuse import backends
 from interfuse.backends import scaled
-from interfuse.backends.triton import launch, replay
+from interfuse.backends.triton import TARGETS, launch, replay
 from interfuse.bench.check import calls
 from interfuse.dispatch import Op
 
 # Every call for all twelve targets would take CI too long.
-IN_FULL = ("sm_80", "sm_90", "gfx942")
-SIBLINGS = ("sm_86", "sm_121", "gfx1151")  # Triton gives them the instructions of sm_80, sm_120 and gfx1100
-SAMPLE = (
+IN_FULL = TARGETS if os.environ.get("INTERFUSE_EVERY_KERNEL") else ("sm_80", "sm_90", "gfx942")
+SAMPLE = (  # between them they launch each kernel
     *("residual_adaln, indexed", "rope, positions", "rms_rope, matrices", "activation, gelu_tanh"),
-    *("attention in 8bit", "linear in int8"),
+    *("attention in 8bit", "linear in int8", "linear of blocks in fp8", "linear, MLA"),
+    *("linear, one token in nvfp4", "linear, weight alone in fp8_block"),
 )
 SHARED_KB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx950": 160}  # else 99 for NVIDIA and 64 for AMD
 
@@ -99,9 +99,7 @@ def compiling_for(target):
 def is_compiled(name, dtype, target):
     if dtype != torch.bfloat16:  # the quantizing stores see fp32 whatever was loaded
         return not re.search(" in(to)? ", name)
-    if target in SIBLINGS:
-        return name in SAMPLE
-    return target in IN_FULL or not name.startswith("swiglu into")  # its store is that of adaln and of quantize
+    return target in IN_FULL or name in SAMPLE
 
 
 def assembly(target):

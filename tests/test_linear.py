@@ -15,6 +15,7 @@ from interfuse.ops.linear import _OP, input_format
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+LENGTH = 75 if torch.cuda.is_available() else 11  # Triton's interpreter takes a hundredth of a second for each row
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +50,7 @@ def multiply_natively(backend, monkeypatch, device):
     return require
 
 
-def operands(dtype, shape=(2, 75, 72), width=272):
+def operands(dtype, shape=(2, LENGTH, 72), width=272):
     return randn(*shape, dtype=dtype), (randn(width, shape[-1]) / shape[-1] ** 0.5).to(dtype), randn(width, dtype=dtype)
 
 
@@ -94,14 +95,14 @@ def test_no_less_accurate_than_eager(dtype, activation, up_first):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", [None, "silu", "swiglu"])
-@pytest.mark.parametrize("rows", [None, "one", "index", [(0, 9, 1), (9, 75, 2)]])
+@pytest.mark.parametrize("rows", [None, "one", "index", [(0, 9, 1), (9, LENGTH, 2)]])
 def test_gated_residual(dtype, activation, rows):
     x, weight, bias = operands(dtype)
     branch = exact(x, weight, bias, activation)
     residual, gate = randn(*branch.shape, dtype=dtype), randn(3, 2, branch.shape[-1], dtype=dtype)
     if rows in (None, "one"):
         gate, rows = gate[0, 0] if rows else gate[0, :, None], None
-    rows = torch.randint(3, (75,)) if rows == "index" else rows
+    rows = torch.randint(3, (LENGTH,)) if rows == "index" else rows
     expected = oracle.gated_residual(residual, branch, gate, rows)
     options = {"activation": activation, "residual": residual, "gate": gate, "rows": rows}
     assert_close(fuse.linear(x, weight, bias, **options), expected, dtype)
@@ -204,14 +205,15 @@ def test_few_tokens_with_block_scales(shape, backend, monkeypatch):
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_quantized_epilogues(x_format, format, tile, activation, multiply_natively):
     multiply_natively(format, tile)
-    x, weight, bias = operands(torch.bfloat16, (2, 75, 384 if format == "fp8_block" else 272), 288)
-    x, x_values = stored(x * randn(2, 75, 1).to(x), x_format)
+    length = 75 if tile else LENGTH  # more than a tile
+    x, weight, bias = operands(torch.bfloat16, (2, length, 384 if format == "fp8_block" else 272), 288)
+    x, x_values = stored(x * randn(2, length, 1).to(x), x_format)
     weight, weight_values = stored(weight * randn(288, 1).to(weight), format)
     branch = exact(x_values, weight_values, bias, activation)
     out, assert_intact = guarded(branch.shape, x.dtype, 8)
     assert_product(fuse.linear(x, weight, bias, activation=activation, out=out), branch)
     assert_intact()
-    residual, gate, rows = randn(*branch.shape, dtype=x.dtype), randn(3, branch.shape[-1]), torch.randint(3, (75,))
+    residual, gate, rows = randn(*branch.shape, dtype=x.dtype), randn(3, branch.shape[-1]), torch.randint(3, (length,))
     for gates in (gate, gate.to(x.dtype)):
         out = fuse.linear(x, weight, bias, activation=activation, residual=residual, gate=gates, rows=rows)
         assert_product(out, oracle.gated_residual(residual, branch, gates, rows))
