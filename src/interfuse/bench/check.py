@@ -141,6 +141,7 @@ def _agrees(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> 
         return bool((error <= (2 * eps + (4e-3 if "fp8" in name else 1e-5)) * largest).all())
     close = error <= eps * expected.abs() + 1e-5 * largest
     if " into " in name:  # a value that rounds the other way may take the next code, or move its neighbours' scale
-        most = 0.02 if name.startswith("matmul") else 0.01  # the reference rounds the product first, and ours may not
+        # The reference rounds a product before it quantizes it, and ours may not. In bf16 that moves more codes.
+        most = 0.02 if name.startswith("matmul") and dtype == torch.bfloat16 else 0.01
         return bool((close | (error <= 2e-3 * largest)).float().mean() > 0.9 and error.norm() < most * expected.norm())
     return bool(close.all())
